@@ -1,0 +1,25 @@
+"""Fused kernels for dilated window attention, dynamic convolution and the transport loss."""
+
+from .attention.module import DilatedAttention
+from .attention.op import dilated_attention, dilated_attention_packed
+from .backend import Backend, BackendUnavailableError, OpStatus, backend_for, op_status
+from .depthwise.op import depthwise_conv_norm
+from .dynamic_conv.module import DynamicConv2d
+from .dynamic_conv.op import aggregate_kernels, dynamic_conv2d
+from .sinkhorn.op import sinkhorn
+
+__all__ = [
+    "Backend",
+    "BackendUnavailableError",
+    "DilatedAttention",
+    "DynamicConv2d",
+    "OpStatus",
+    "aggregate_kernels",
+    "backend_for",
+    "depthwise_conv_norm",
+    "dilated_attention",
+    "dilated_attention_packed",
+    "dynamic_conv2d",
+    "op_status",
+    "sinkhorn",
+]
