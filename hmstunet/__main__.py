@@ -1,0 +1,3 @@
+from hmstunet.cli import main
+
+main()

@@ -1,0 +1,116 @@
+"""`hmstunet train`: a flag for each field of `TrainConfig`. None leaves it to the recipe."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from hmstunet.cli.options import Backend, Device, Json, LabelFrame, print_score
+from hmstunet.errors import InputError
+from hmstunet.training.config import RECIPES, Precision, Schedule, ValidateOn, flag
+
+
+def _panel(title: str) -> Any:
+    def option(text: str, *names: str) -> Any:
+        return typer.Option(*names, help=text, rich_help_panel=title, show_default=False)
+
+    return option
+
+
+_model, _data, _optimiser, _validation, _machine = map(
+    _panel, ("Model", "Data", "Optimiser and loss", "Validation", "Speed and memory")
+)
+Int = int | None
+Float = float | None
+Text = str | None
+File = Path | None
+
+
+def train(
+    data: Annotated[
+        list[Path], typer.Argument(help="Public data sets as downloaded, or labelled photos.")
+    ],
+    out: Annotated[Path, typer.Option(help="The run's folder: new, or empty.")],
+    recipe: Annotated[
+        Text, typer.Option(help=f"{', '.join(RECIPES)}.", show_default="the data set's")
+    ] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on with the run in --out.")] = False,
+    seed: Annotated[Int, typer.Option(help="Fixes every random choice.", show_default="0")] = None,
+    encoder: Annotated[Text, _model("A timm model. Default: convnext_small.fb_in1k.")] = None,
+    pretrained: Annotated[bool, _model("Download the encoder's weights (the default).")] = True,
+    encoder_weights: Annotated[File, _model("A local file of the encoder's weights.")] = None,
+    weights: Annotated[File, _model("A checkpoint to fine-tune.")] = None,
+    msvit_strides: Annotated[Text, _model("Where MSViT is on: 8,16,32, fewer, or none.")] = None,
+    dcab_strides: Annotated[Text, _model("Where DCAB is on: 8,16,32, fewer, or none.")] = None,
+    mdca_kernel_size: Annotated[Int, _model("The dynamic kernels' size: 1 or 3.")] = None,
+    decoder_width: Annotated[Int, _model("The decoder's channels.")] = None,
+    freeze_bn: Annotated[bool, _model("Keep BatchNorm's statistics.", "--freeze-bn")] = False,
+    crop: Annotated[Int, _data("The side of the training crops, and of counting tiles.")] = None,
+    batch_size: Annotated[Int, _data("Crops in a step, over all processes.")] = None,
+    min_side: Annotated[Int, _data("Enlarge photos whose short side is less; 0: no.")] = None,
+    max_side: Annotated[Int, _data("Shrink photos whose short side is more; 0: no.")] = None,
+    long_side: Annotated[Int, _data("Scale each photo's long side to this; 0: no.")] = None,
+    fold: Annotated[
+        Literal["1", "2", "3", "4", "5", "all"] | None,
+        _data("The fold of UCF_CC_50 to leave for testing; all runs the five and their tests."),
+    ] = None,
+    epochs: Annotated[Int, _optimiser("An epoch is one crop of each photo.")] = None,
+    max_steps: Annotated[Int, _optimiser("Train for no more steps than this.")] = None,
+    lr: Annotated[Float, _optimiser("AdamW's learning rate.")] = None,
+    encoder_lr: Annotated[Float, _optimiser("The encoder's, if it is another.")] = None,
+    weight_decay: Annotated[Float, _optimiser("AdamW's weight decay.")] = None,
+    warmup_steps: Annotated[Int, _optimiser("Steps over which the rates rise.")] = None,
+    schedule: Annotated[Schedule | None, _optimiser("The rates after the warm-up.")] = None,
+    clip: Annotated[Float, _optimiser("The largest gradient norm; 0: any.")] = None,
+    transport_weight: Annotated[Float, _optimiser("The paper's lambda 1. Default: 0.1.")] = None,
+    variation_weight: Annotated[Float, _optimiser("The paper's lambda 2. Default: 0.1.")] = None,
+    validate_on: Annotated[
+        ValidateOn,
+        _validation("What chooses the best checkpoint. Default: val, or some training photos."),
+    ] = "held-out",
+    val_fraction: Annotated[Float, _validation("The share to hold out. Default: 0.1.")] = None,
+    val_every: Annotated[Int, _validation("In epochs. Default: a tenth of the work.")] = None,
+    test: Annotated[bool, _validation("End by scoring the test split.", "--test")] = False,
+    precision: Annotated[Precision, _machine("Default: bf16 on a GPU that has it.")] = "auto",
+    accumulate: Annotated[Int, _machine("Split each batch into parts, to save memory.")] = None,
+    checkpointing: Annotated[
+        bool, _machine("Recompute activations, to save memory.", "--checkpointing")
+    ] = False,
+    cuda_graph: Annotated[bool, _machine("Replay the step as a graph (the default).")] = True,
+    cache_dir: Annotated[File, _machine("For decoded photos. Default: your cache folder.")] = None,
+    device: Device = "auto",
+    backend: Backend = "auto",
+    label_frame: LabelFrame = "auto",
+    as_json: Json = False,
+) -> None:
+    """Train a model. Flags override the recipe."""
+    flags = {name: value for name, value in locals().items() if value is not None}
+    for name in ("data", "out", "resume", "fold", "as_json"):
+        flags.pop(name, None)
+    for name in flags.keys() & {"msvit_strides", "dcab_strides"}:
+        flags[name] = _strides(name, flags[name])
+    if fold not in (None, "all"):
+        flags["fold"] = int(fold)
+
+    from hmstunet.data.layouts import open_dataset
+
+    datasets = [open_dataset(root, label_frame) for root in data]
+
+    from hmstunet.devices import join_world, pick_device
+    from hmstunet.training import experiment
+
+    config = experiment.resolve_config(datasets, **flags)
+    with join_world(chosen := pick_device(device)) as world:
+        for dataset in datasets:
+            dataset.warn()
+        run = experiment.cross_validate if fold == "all" else experiment.train
+        score = run(datasets, out, config, chosen, world, resume=resume)
+    if score and world.is_main:
+        print_score(score, as_json)
+
+
+def _strides(name: str, text: str) -> tuple[int, ...]:
+    words = set(text.replace(",", " ").split()) - {"none"}
+    if not words <= {"8", "16", "32"}:
+        raise InputError(f"{flag(name)} takes some of 8,16,32, or none; got {text!r}")
+    return tuple(sorted(map(int, words)))

@@ -1,0 +1,1 @@
+"""Counting people in photos and video, scoring the counts, and exporting the model."""
