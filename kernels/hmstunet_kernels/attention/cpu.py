@@ -30,9 +30,13 @@ def backward(
     sources = [_readable(x) for x in (q, k, v, grad_out)]
     results = (grad_q, grad_k, grad_v)
     targets = [x and _writable(x) for x in results]
-    native.extension().attention_backward_cpu(
-        _problem(sources[0].tensor, window), *map(_pointer, (*sources, *targets))
-    )
+    problem = _problem(sources[0].tensor, window)
+    workspace = None
+    if grad_k or grad_v:
+        size = native.extension().attention_workspace(problem)
+        workspace = q.tensor.new_empty(size, dtype=torch.float32)
+    pointers = [_pointer(x) for x in (*sources, *targets)]
+    native.extension().attention_backward_cpu(problem, pointers, native.address(workspace))
     for target, result in zip(targets, results, strict=True):
         if target and result:
             _deliver(target, result)

@@ -32,8 +32,7 @@ def backward(
     native.extension().aggregate_backward(
         problem,
         grad_out.data_ptr(),
-        native.address(grad_weight),
-        [native.address(grad) for grad in grad_gates],
+        [native.address(grad) for grad in (grad_weight, *grad_gates)],
         native.address(workspace),
         native.queue(weight.device),
     )
@@ -50,4 +49,4 @@ def _problem(weight: Tensor, gates: Gates, out: Tensor) -> object:
         for x in (weight, *gates)
     ]
     sizes = (out.shape[0], kernels, out_channels, in_channels, size * size)
-    return native.extension().AggregateProblem(*sizes, *typed, native.DTYPE_CODES[out.dtype])
+    return native.extension().AggregateProblem(*sizes, typed, native.DTYPE_CODES[out.dtype])
