@@ -4,6 +4,7 @@ from torch import Tensor, nn
 
 from hmstunet_kernels import Backend, DilatedAttention
 
+from .pointwise import pointwise
 from .recompute import recompute
 
 HEADS = 12
@@ -36,4 +37,7 @@ class _LeanAttention(DilatedAttention):
     """Does not save the attention's output, which one launch rebuilds from q, k and v."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return recompute(lambda qkv: self.proj(self.attend(qkv)), self.qkv(x))
+        return recompute(self._attend_and_project, pointwise(x, self.qkv.weight, self.qkv.bias))
+
+    def _attend_and_project(self, qkv: Tensor) -> Tensor:
+        return pointwise(self.attend(qkv), self.proj.weight, self.proj.bias)

@@ -51,7 +51,9 @@ def check_backend(backend: Backend) -> None:
 
 def backend_for(op: Op, backend: Backend, device: torch.device) -> Backend:
     """The backend that a module passes to `op`: its "fused" demands only kernels that exist."""
-    if backend == "fused" and kernel_family(device) not in _KERNELS[op]:
+    check_backend(backend)
+    family = kernel_family(device)
+    if family not in _KERNELS[op] or (backend == "auto" and (op, family) in _ONLY_ON_REQUEST):
         return "reference"
     return backend
 
@@ -60,9 +62,7 @@ def use_fused(
     op: Op, backend: Backend, device: torch.device, dtype: torch.dtype, limit: str | None = None
 ) -> bool:
     """Whether this call runs the kernel. `limit` says how its arguments exceed the kernel's."""
-    check_backend(backend)
-    family = kernel_family(device)
-    if backend == "reference" or (backend == "auto" and (op, family) in _ONLY_ON_REQUEST):
+    if backend != "fused" and backend_for(op, backend, device) == "reference":
         return False
     if dtype not in native.DTYPE_CODES:
         limit = f"it takes float32, bfloat16 or float16, got {dtype}"
@@ -71,7 +71,7 @@ def use_fused(
         return True
     if backend == "fused":
         raise BackendUnavailableError(f"the fused {op} kernel cannot run: {reason}")
-    if family == "cuda" and not torch.compiler.is_compiling():
+    if kernel_family(device) == "cuda" and not torch.compiler.is_compiling():
         _warn_once(f"hmstunet_kernels: {op} falls back to its slower reference: {reason}")
     return False
 

@@ -53,6 +53,13 @@ def check_real(name: str, value: float, *, above: float = -math.inf) -> None:
         raise ValueError(f"{name} must be finite and above {above}, got {value}")
 
 
+def map_limit(x: Tensor) -> str | None:
+    """Kernels count one image's pixels in 32 bits, with room for their windows."""
+    if x.shape[1] * x.shape[2] > 2**27:
+        return "it takes maps of up to 2**27 pixels"
+    return None
+
+
 def _autocasting(device: torch.device) -> bool:
     return device.type != "meta" and torch.is_autocast_enabled(device.type)
 

@@ -16,9 +16,10 @@ from ..checks import (
     check_tensor,
     check_window,
     compute_dtype,
+    map_limit,
     widened,
 )
-from ..registry import register
+from ..registry import new_gradients, register, spread
 from . import cpu
 from .problem import MAX_HEAD_SIZE, MAX_KERNEL_SIZE, Rows, Window, as_rows
 from .reference import attention_reference
@@ -55,13 +56,7 @@ def attention_forward(
     return out
 
 
-def _new_gradients(
-    grad_out: Tensor, inputs: Sequence[Tensor], needs: Sequence[bool], *_: object
-) -> list[Tensor]:
-    return [x.new_empty(x.shape) for x, need in zip(inputs, needs, strict=True) if need]
-
-
-@register("attention_backward", fake=_new_gradients)
+@register("attention_backward", fake=new_gradients)
 def attention_backward(
     grad_out: Tensor,
     inputs: Sequence[Tensor],
@@ -71,16 +66,13 @@ def attention_backward(
     scale: float,
     masked: bool,
 ) -> list[Tensor]:
-    """The gradients of those inputs that `needs` marks."""
-    grads = _new_gradients(grad_out, inputs, needs)
+    grads = new_gradients(grad_out, inputs, needs)
     if grad_out.numel():
         channels = grad_out.shape[3] * grad_out.shape[4]
-        targets: list[Rows | None]
-        if len(inputs) == 1:
-            targets = [Rows(part, 3 * channels) for part in _split(grads)]
-        else:
-            unclaimed = iter(grads)
-            targets = [Rows(next(unclaimed), channels) if need else None for need in needs]
+        packed = len(inputs) == 1
+        parts = _split(grads) if packed else spread(grads, needs)
+        pitch = 3 * channels if packed else channels
+        targets = [None if part is None else Rows(part, pitch) for part in parts]
         window = Window(kernel_size, dilations, scale, masked)
         sources = map(as_rows, (*_split(inputs), grad_out))
         _launcher(grad_out.device).backward(*sources, *targets, window)
@@ -99,8 +91,8 @@ class DilatedAttentionFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         needs = ctx.needs_input_grad[1:]
-        grads = iter(attention_backward(grad_out, ctx.saved_tensors, needs, *ctx.window))
-        return None, *[next(grads) if need else None for need in needs]
+        grads = attention_backward(grad_out, ctx.saved_tensors, needs, *ctx.window)
+        return None, *spread(grads, needs)
 
 
 def dilated_attention(
@@ -184,7 +176,7 @@ def _attend(
         check_real("scale", scale)
     window = (kernel_size, tuple(dilations), scale, border == "mask")
 
-    limit = None
+    limit = map_limit(inputs[0])
     if kernel_size > MAX_KERNEL_SIZE:
         limit = f"it takes kernel_size up to {MAX_KERNEL_SIZE}, got {kernel_size}"
     elif d > MAX_HEAD_SIZE:

@@ -1,1 +1,115 @@
-from .reference import depthwise_reference as depthwise_conv_norm  # noqa: F401
+"""Depthwise convolution and LayerNorm: registered ops, the Function and the public function."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import backend as backends
+from ..backend import Backend
+from ..checks import (
+    autocast_off,
+    check_real,
+    check_tensor,
+    check_window,
+    compute_dtype,
+    map_limit,
+)
+from ..registry import new_gradients, register, spread
+from .reference import depthwise_reference
+
+MAX_KERNEL_SIZE = 7
+MAX_CHANNELS = 2048
+
+
+def _new_output(inputs: Sequence[Tensor], eps: float) -> Tensor:
+    return inputs[0].new_empty(inputs[0].shape)
+
+
+@register("depthwise_forward", fake=_new_output)
+def depthwise_forward(inputs: Sequence[Tensor], eps: float) -> Tensor:
+    """`inputs` holds x and the four parameters."""
+    from . import gpu  # Imports Triton, which a CPU-only install lacks.
+
+    out = _new_output(inputs, eps)
+    if out.numel():
+        gpu.forward(inputs[0], inputs[1:], out, eps)
+    return out
+
+
+@register("depthwise_backward", fake=new_gradients)
+def depthwise_backward(
+    grad_out: Tensor, inputs: Sequence[Tensor], needs: Sequence[bool], eps: float
+) -> list[Tensor]:
+    from . import gpu
+
+    grads = new_gradients(grad_out, inputs, needs)
+    if not grad_out.numel():
+        return [grad.zero_() for grad in grads]
+    gpu.backward(grad_out, inputs[0], inputs[1:], spread(grads, needs), eps)
+    return grads
+
+
+class DepthwiseConvNormFunction(torch.autograd.Function):
+    """Saves its inputs alone: the backward convolves again."""
+
+    @staticmethod
+    def forward(ctx: Any, eps: float, *inputs: Tensor) -> Tensor:
+        ctx.save_for_backward(*inputs)
+        ctx.eps = eps
+        return depthwise_forward(inputs, eps)
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+        needs = ctx.needs_input_grad[1:]
+        return None, *spread(depthwise_backward(grad_out, ctx.saved_tensors, needs, ctx.eps), needs)
+
+
+def depthwise_conv_norm(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    norm_weight: Tensor,
+    norm_bias: Tensor,
+    *,
+    eps: float = 1e-6,
+    backend: Backend = "auto",
+) -> Tensor:
+    """ConvNeXt's depthwise convolution, zero-padded to keep the size, then LayerNorm.
+
+    The fused kernel runs only with `backend="fused"`. It gives first derivatives in reverse mode;
+    any other derivative raises.
+
+    Args:
+        x: [B, H, W, C].
+        weight: [C, 1, k, k], with k odd.
+        bias, norm_weight, norm_bias: [C].
+        eps: Added to the variance.
+        backend: "auto", "fused" or "reference".
+
+    Returns:
+        [B, H, W, C], in the dtype of `x` or of autocast.
+    """
+    check_tensor("x", x, ("B", "H", "W", "C"))
+    channels, device = x.shape[3], x.device
+    check_tensor("weight", weight, (channels, 1, "k", "k"), device)
+    size = weight.shape[3]
+    check_tensor("weight", weight, (channels, 1, size, size))
+    check_window("the kernel size of weight", size)
+    for name, vector in (("bias", bias), ("norm_weight", norm_weight), ("norm_bias", norm_bias)):
+        check_tensor(name, vector, (channels,), device)
+    check_real("eps", eps, above=0)
+
+    parameters, dtype = (weight, bias, norm_weight, norm_bias), compute_dtype(x)
+    limit = map_limit(x)
+    if size > MAX_KERNEL_SIZE or channels > MAX_CHANNELS:
+        limit = (
+            f"it takes k up to {MAX_KERNEL_SIZE} and up to {MAX_CHANNELS} channels, "
+            f"got {size} and {channels}"
+        )
+    if backends.use_fused("depthwise", backend, device, dtype, limit):
+        return DepthwiseConvNormFunction.apply(eps, x.to(dtype), *parameters)
+    x, weight, bias, norm_weight, norm_bias = (tensor.to(dtype) for tensor in (x, *parameters))
+    with autocast_off(device):
+        return depthwise_reference(x, weight, bias, norm_weight, norm_bias, eps)

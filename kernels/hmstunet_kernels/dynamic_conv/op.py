@@ -16,7 +16,7 @@ from ..checks import (
     check_window,
     compute_dtype,
 )
-from ..registry import register
+from ..registry import new_gradients, register, spread
 from . import gpu
 from .reference import aggregate_reference, convolve_per_sample
 
@@ -37,22 +37,16 @@ def aggregate_forward(inputs: Sequence[Tensor | None], dtype: torch.dtype) -> Te
     return out
 
 
-def _new_gradients(grad_out: Tensor, inputs: Sequence[Any], needs: Sequence[bool]) -> list[Tensor]:
-    return [x.new_empty(x.shape) for x, need in zip(inputs, needs, strict=True) if need]
-
-
-@register("aggregate_backward", fake=_new_gradients)
+@register("aggregate_backward", fake=new_gradients)
 def aggregate_backward(
     grad_out: Tensor, inputs: Sequence[Tensor | None], needs: Sequence[bool]
 ) -> list[Tensor]:
-    """The gradients of those inputs that `needs` marks."""
     weight, *gates = inputs
     assert weight is not None
-    grads = _new_gradients(grad_out, inputs, needs)
+    grads = new_gradients(grad_out, inputs, needs)
     if not grad_out.numel():
         return [grad.zero_() for grad in grads]
-    unclaimed = iter(grads)
-    grad_weight, *grad_gates = (next(unclaimed) if need else None for need in needs)
+    grad_weight, *grad_gates = spread(grads, needs)
     gpu.backward(grad_out, weight, gates, grad_weight, grad_gates)
     return grads
 
@@ -68,8 +62,7 @@ class AggregateKernelsFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         needs = ctx.needs_input_grad[1:]
-        grads = iter(aggregate_backward(grad_out, ctx.saved_tensors, needs))
-        return None, *[next(grads) if need else None for need in needs]
+        return None, *spread(aggregate_backward(grad_out, ctx.saved_tensors, needs), needs)
 
 
 def aggregate_kernels(

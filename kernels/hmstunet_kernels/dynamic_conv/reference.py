@@ -34,6 +34,10 @@ def convolve_per_sample(x: Tensor, kernels: Tensor, stride: int, dilation: int) 
         return torch.bmm(matrices, x.flatten(2)).unflatten(2, x.shape[2:])
 
     padding = dilation * (size // 2)
+    if torch.compiler.is_exporting():  # An exported convolution cannot have B groups for any B.
+        columns = F.unfold(x, size, dilation, padding, stride)
+        height, width = ((n + stride - 1) // stride for n in x.shape[2:])
+        return torch.bmm(kernels.flatten(2), columns).unflatten(2, (height, width))
     if batch == 0:  # A convolution needs a group; the sum keeps the kernels in the graph.
         return F.conv2d(x, kernels.sum(0), None, stride, padding, dilation)
     groups = x.flatten(0, 1)[None]
