@@ -3,8 +3,11 @@
 import re
 import unicodedata
 from collections import defaultdict
+from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path, PureWindowsPath
+
+import numpy as np
 
 from hmstunet.data.dataset import Dataset, Frame
 from hmstunet.data.images import is_image
@@ -94,12 +97,19 @@ class _Pairing:
             else:
                 photos = self._named(labels.photo, source)
             if len(photos) == 1:
-                self.found[photos[0]].append((source, labels))
+                self._attach(photos[0], source, labels)
             elif photos:
                 self.dataset.report("ambiguous", f"{source}: fits both {photos[0]} and {photos[1]}")
             else:
                 what = labels.photo or "a photo of its name"
                 self.dataset.report("orphaned", f"{source}: labels {what}, which is not there")
+
+    def _attach(self, photo: Path, source: Path, labels: Labels) -> None:
+        found = self.found[photo]
+        if found and found[-1][0] == source and _key(found[-1][1].photo) == _key(labels.photo):
+            points = np.concatenate([found.pop()[1].points, labels.points])  # one name, two cases
+            labels = replace(labels, points=points)
+        found.append((source, labels))
 
     def _namesakes(self, source: Path) -> list[Path]:
         """The photos that share a label file's stem: beside it, else in the nearest folder."""

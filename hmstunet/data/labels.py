@@ -39,14 +39,15 @@ def read_labels(path: Path, *, by_photo: bool = False, columns: int = 2) -> list
         if suffix in _TABLE_SUFFIXES:
             table = read_table(path, by_photo=by_photo, columns=columns)
             return [Labels(_points(path, points), photo) for photo, points in table.items()]
+        if path.stat().st_size < 8 and not path.read_bytes().strip():
+            return [Labels(_points(path, []))]
         if suffix == ".npy":
             return [Labels(_points(path, np.load(path, allow_pickle=False)))]
         if suffix == ".mat":
             return [Labels(_points(path, _read_matlab(path)))]
         if suffix == ".xml":
             return _read_cvat(path)
-        content = path.read_bytes()
-        return _read_json(path, json.loads(content)) if content.strip() else [_no_people()]
+        return _read_json(path, json.loads(path.read_bytes()))
 
 
 @contextmanager
@@ -56,14 +57,12 @@ def reading(path: Path) -> Iterator[None]:
         yield
     except (InputError, MemoryError):
         raise
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}, line {error.lineno}: not valid JSON ({error.msg})") from error
     except KeyError as error:
         raise InputError(f"{path}: lacks the entry {error}") from error
     except Exception as error:
         raise InputError(f"{path}: cannot be read ({cause_of(error)})") from error
-
-
-def _no_people() -> Labels:
-    return Labels(np.empty((0, 2), np.float32))
 
 
 def _points(path: Path, values: ArrayLike) -> Points:
@@ -141,10 +140,7 @@ def _read_labelme(path: Path, content: dict[str, Any]) -> Labels:
 
 
 def _read_cvat(path: Path) -> list[Labels]:
-    content = path.read_bytes()
-    if not content.strip():
-        return [_no_people()]
-    images = ElementTree.fromstring(content).findall("image")
+    images = ElementTree.parse(path).findall("image")
     if not images:
         raise InputError(f"{path}: has no <image>; export the task as 'CVAT for images'")
     labels = []
@@ -170,36 +166,49 @@ def _read_cvat(path: Path) -> list[Labels]:
 
 
 def _read_coco(path: Path, content: dict[str, Any]) -> list[Labels]:
-    """One person to an annotation: its first labelled keypoint, else the centre of its box."""
-    people = {category["id"]: category["name"] for category in content.get("categories", [])}
-    heads: dict[Any, list[Any]] = {image["id"]: [] for image in content["images"]}
+    categories = {str(category["id"]): category for category in content.get("categories", [])}
+    used = {str(annotation.get("category_id")) for annotation in content["annotations"]}
+    people = _people_category(path, {id: categories.get(id, {}).get("name", id) for id in used})
+    names = categories.get(people, {}).get("keypoints") or []
+
+    heads: dict[str, list[Any]] = {str(image["id"]): [] for image in content["images"]}
     ignored = dict.fromkeys(heads, 0)
-    used = set()
     for annotation in content["annotations"]:
-        image = annotation["image_id"]
-        if image not in heads:
-            raise InputError(f"{path}: an annotation has image_id {image!r}, which no image has")
-        keypoints = np.asarray(annotation.get("keypoints") or [], dtype=float).reshape(-1, 3)
-        labelled = keypoints[keypoints[:, 2] > 0, :2]
-        if annotation.get("iscrowd"):
+        if (image := str(annotation["image_id"])) not in heads:
+            raise InputError(f"{path}: an annotation has image_id {image}, which no image has")
+        if int(annotation.get("iscrowd") or 0) or str(annotation.get("category_id")) != people:
             ignored[image] += 1
-            continue
-        used.add(annotation.get("category_id"))
-        if len(labelled):
-            heads[image].append(labelled[0])
         else:
-            x, y, width, height = map(float, annotation["bbox"])
-            heads[image].append([x + width / 2, y + height / 2])
-    if len(used) > 1:
-        names = sorted(str(people.get(category, category)) for category in used)
-        raise InputError(f"{path}: mixes the categories {names}; keep only the one for people")
+            heads[image] += _coco_heads(annotation, names)
     return [
         Labels(
-            _points(path, heads[image["id"]]),
+            _points(path, heads[str(image["id"])]),
             image["file_name"],
             _size(image.get("width"), image.get("height")),
-            size_shows_frame=False,  # Label Studio writes the stored size with upright points
-            ignored=ignored[image["id"]],
+            size_shows_frame=False,  # Label Studio can write the stored size with upright points
+            ignored=ignored[str(image["id"])],
         )
         for image in content["images"]
     ]
+
+
+def _people_category(path: Path, names: dict[str, str]) -> str:
+    """The id of the only category in use, else of the one called head, else of person."""
+    for wanted in (None, ("head", "heads"), ("person", "people", "pedestrian")):
+        ids = [id for id, name in names.items() if wanted is None or name.lower() in wanted]
+        if len(ids) == 1 or not names:
+            return "".join(ids)
+    raise InputError(f"{path}: mixes {sorted(names.values())}; call the one to count `head`")
+
+
+def _coco_heads(annotation: dict[str, Any], names: list[str]) -> list[Any]:
+    """Named keypoints are parts of one person, and unnamed ones a head each. Else, a box."""
+    keypoints = np.asarray(annotation.get("keypoints") or [], dtype=float).reshape(-1, 3)
+    labelled = np.flatnonzero(keypoints[:, 2] > 0).tolist()
+    if labelled and len(names) > 1:
+        on_head = [index for index in labelled if "head" in names[index].lower()]
+        labelled = (on_head or labelled)[:1]  # in COCO's own order, the nose comes first
+    if labelled:
+        return list(keypoints[labelled, :2])
+    x, y, width, height = map(float, annotation["bbox"])
+    return [[x + width / 2, y + height / 2]]

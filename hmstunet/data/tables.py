@@ -16,6 +16,7 @@ _AXIS = re.compile(
     r"(?:cent(?:er|re|roid)|c|pos|position|point|head|coord|pixel)?([xy])"
     r"(?:cent(?:er|re)|pos|position|coord|coordinate)?(?:px|pixels?)?"
 )
+_OTHER_AXES = re.compile(r"\b(?:rows?|cols?|columns?|axis|[ijrcuv])\b", re.IGNORECASE)
 _PHOTO_COLUMNS = (
     *("filename", "file", "imagename", "imagefile", "imagepath", "filepath", "image", "img"),
     *("photo", "path", "imageid", "name", "label"),
@@ -31,6 +32,7 @@ class _Layout(NamedTuple):
     x: int
     y: int
     photo: int | None
+    header: str | None = None
 
 
 def read_lines(path: Path) -> list[str]:
@@ -49,7 +51,7 @@ def read_table(
     that is known to have more `columns` says so.
     """
     lines = read_lines(path)
-    if all(_is_blank(line) or line.lstrip().startswith("#") for line in lines) and not by_photo:
+    if all(map(_is_filler, lines)) and not by_photo:
         return {"": []}
     layout = _find_header(path, lines) or _infer_layout(path, lines, columns)
     if by_photo and layout.photo is None:
@@ -69,19 +71,26 @@ def read_table(
     return points
 
 
-def _is_blank(line: str) -> bool:
-    return re.fullmatch(r'[\s,;|"]*', line) is not None
+def _is_filler(line: str) -> bool:
+    """A blank row or a comment. A spreadsheet's #DIV/0! is neither."""
+    return re.fullmatch(r'(?:[\s,;|]|"")*|\s*#(?:\s.*)?', line) is not None
+
+
+def _records(lines: list[str], delimiter: str, *, strict: bool) -> Iterator[tuple[int, list[str]]]:
+    """Each record's line number and cells, without the empty cells at its end."""
+    text = (
+        (" ".join(line.split()) if delimiter == " " else line.rstrip()) + "\n" for line in lines
+    )
+    reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True, strict=strict)
+    for record in reader:
+        cells = [cell.strip().replace("\N{MINUS SIGN}", "-") for cell in record]
+        while cells and not cells[-1]:
+            cells.pop()
+        yield reader.line_num, cells
 
 
 def _split(line: str, delimiter: str) -> list[str]:
-    """A line's cells, without the empty ones at its end."""
-    if delimiter == " ":
-        line = " ".join(line.split())
-    cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-    cells = [cell.strip().replace("\N{MINUS SIGN}", "-") for cell in cells]
-    while cells and not cells[-1]:
-        cells.pop()
-    return cells
+    return next(_records([line], delimiter, strict=False))[1]
 
 
 def _find_header(path: Path, lines: list[str]) -> _Layout | None:
@@ -96,7 +105,7 @@ def _find_header(path: Path, lines: list[str]) -> _Layout | None:
             if "x" not in axes or "y" not in axes:
                 continue
             # A title such as "Heads as x, y" is no header: it does not fit the row below it.
-            below = next((row for row in lines[index + 1 :] if not _is_blank(row)), None)
+            below = next((row for row in lines[index + 1 :] if not _is_filler(row)), None)
             if below is not None and _find_header(path, [below]):
                 break
             if axes.count("x") > 1 or axes.count("y") > 1:
@@ -105,7 +114,7 @@ def _find_header(path: Path, lines: list[str]) -> _Layout | None:
                 raise InputError(f"{path}, line {index + 1}: the header comes after some points")
             photo = next((names.index(name) for name in _PHOTO_COLUMNS if name in names), None)
             x, y = map(axes.index, "xy")
-            return _Layout(delimiter, index + 1, len(cells), x, y, photo)
+            return _Layout(delimiter, index + 1, len(cells), x, y, photo, line)
     return None
 
 
@@ -122,7 +131,7 @@ def _point_delimiter(line: str) -> str | None:
 def _infer_layout(path: Path, lines: list[str], columns: int) -> _Layout:
     """The layout of a table that has no header, from its first point."""
     for index, line in enumerate(lines):
-        if line.lstrip().startswith("#") or not (delimiter := _point_delimiter(line)):
+        if _is_filler(line) or not (delimiter := _point_delimiter(line)):
             continue
         cells = _split(line, delimiter)
         first = next(column for column, cell in enumerate(cells) if cell)
@@ -134,12 +143,13 @@ def _infer_layout(path: Path, lines: list[str], columns: int) -> _Layout:
             )
         start = index
         for above, text in reversed(list(enumerate(lines[:index]))):
-            if _is_blank(text) or text.lstrip().startswith("#"):
-                continue
-            words = [cell for cell in _split(text, delimiter) if cell]
-            if _NUMBER.fullmatch(words[0]) or is_image(Path(words[0])):
+            words = [cell for cell in _split(text.lstrip("# "), delimiter) if cell]
+            is_row = words and (_NUMBER.fullmatch(words[0]) or is_image(Path(words[0])))
+            if is_row and not _is_filler(text):
                 start = above  # not a title: let it be read, or reported, as a row
-            elif len(words) == len(cells) - first:  # a header, which may mean y before x
+            elif len(words) == len(cells) - first and (
+                _OTHER_AXES.search(text) or not (delimiter == " " or _is_filler(text))
+            ):  # a header, which may mean y before x
                 raise InputError(
                     f"{path}, line {above + 1}: cannot tell x from y in {text.strip()!r}; "
                     "name the columns x and y"
@@ -150,25 +160,16 @@ def _infer_layout(path: Path, lines: list[str], columns: int) -> _Layout:
 
 def _rows(path: Path, lines: list[str], layout: _Layout) -> Iterator[tuple[int, list[str]]]:
     """Each row that should hold a point, padded to the table's width, with its line number."""
-    header = lines[layout.start - 1] if layout.start else ""
-    reader = enumerate(lines[layout.start :], layout.start + 1)
-    for number, line in reader:
-        if _is_blank(line) or (line == header and not _point_delimiter(line)):
-            continue
-        cells = _split(line, layout.delimiter)
-        if line.lstrip().startswith("#") and not is_image(Path(cells[0])):
-            continue
+    body = ["" if _is_filler(line) or line == layout.header else line for line in lines]
+    for number, cells in _records(body[layout.start :], layout.delimiter, strict=True):
+        where = f"{path}, line {layout.start + number}"
         # Between spaces a missing cell leaves no trace, and moves the others.
         if len(cells) > layout.width or (layout.delimiter == " " and 1 < len(cells) < layout.width):
-            raise InputError(
-                f"{path}, line {number}: {line.strip()!r} has {len(cells)} cells, "
-                f"not {layout.width}"
-            )
+            raise InputError(f"{where}: has {len(cells)} cells, not {layout.width}: {cells}")
         if summary := _SUMMARIES.intersection(cell.lower().rstrip(":") for cell in cells):
-            raise InputError(
-                f"{path}, line {number}: looks like a {summary.pop()} row, not a point; remove it"
-            )
-        yield number, cells + [""] * (layout.width - len(cells))
+            raise InputError(f"{where}: looks like a {summary.pop()} row, not a point; remove it")
+        if cells:
+            yield layout.start + number, cells + [""] * (layout.width - len(cells))
 
 
 def _decimal_mark(path: Path, rows: list[tuple[int, list[str]]], layout: _Layout) -> str:

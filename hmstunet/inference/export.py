@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from hmstunet.checkpoint import load_model
+from hmstunet.console import log
 from hmstunet.errors import HMSTUNetError, InputError
 from hmstunet.files import replacing
 from hmstunet.model import STRIDE, HMSTUNet
@@ -29,8 +30,11 @@ def export_onnx(weights: Path | None, out: Path) -> float:
         raise InputError(f"{out}: the name must end in .onnx")
     if not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
         raise InputError("export needs ONNX's packages: pip install 'hmstunet[export]'")
+    from onnxscript import optimizer
+
     model, header = load_model(weights, "reference")
     model.eval()
+    log.info("tracing the model, which takes a minute or two")
     with _quiet_exporter():
         program = torch.onnx.export(
             model,
@@ -41,8 +45,11 @@ def export_onnx(weights: Path | None, out: Path) -> float:
             opset_version=OPSET,
             dynamo=True,
             verbose=False,
+            optimize=False,  # its rewrites take longer than the export, and runtimes have their own
         )
     assert program is not None
+    optimizer.fold_constants(program.model)
+    optimizer.remove_unused_nodes(program.model)
     proto = program.model_proto
     for node in proto.graph.node:
         del node.metadata_props[:]  # stack traces, with the paths of this machine

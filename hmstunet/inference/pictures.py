@@ -23,8 +23,11 @@ _OPACITY = [min(3 * level, 190) for level in range(256)]
 
 
 def heat_map(photo: Image.Image, prediction: Prediction, longest: int = 4096) -> Image.Image:
-    """The density over its RGB photo, with the count in a corner, at most `longest` px long."""
-    size = Resize(long_side=min(longest, max(photo.size)))(photo.size)
+    """The density over its photo, with the count in a corner, at most `longest` px long.
+
+    `photo` is RGB, and may have been resized.
+    """
+    size = Resize(long_side=min(longest, max(prediction.size)))(prediction.size)
     picture = photo.resize(size, Image.Resampling.BILINEAR, reducing_gap=2)
     density = prediction.density
     peak = max(float(np.quantile(density, 0.999)), _FAINTEST_PEAK)

@@ -2,7 +2,7 @@
 
 import csv
 import unicodedata
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -117,7 +117,10 @@ class Predictor:
         self.emit(result | {"regions": regions} if regions else result)
 
     def _count_photos(self, paths: list[Path], names: OutputNames | None) -> None:
-        def counted() -> Iterator[tuple[Path, Prepared, Prediction, dict[str, float]]]:
+        with ExitStack() as stack:
+            if names:
+                write_row = stack.enter_context(csv_rows(*names.claim("counts", [".csv"])))
+                write_row("path", "count", *self._region_columns(), "heatmap")
             jobs = zip(paths, prefetch(self.counter.prepare, paths), strict=True)
             for path, job in track(jobs, "counting", len(paths)):
                 try:
@@ -125,22 +128,11 @@ class Predictor:
                 except InputError as error:
                     self._fail(error)
                     continue
-                self._emit(path, prediction.count, regions)
-                yield path, photo, prediction, regions
-
-        with ExitStack() as stack:
-            if names:
-                write_row = stack.enter_context(csv_rows(*names.claim("counts", [".csv"])))
-                write_row("path", "count", *self._region_columns(), "heatmap")
-            for path, photo, prediction, regions in counted():
                 if names:
                     picture, density = names.claim(path.stem, _PHOTO_OUTPUTS)
-                    with replacing(picture) as partial:
-                        drawn = heat_map(Image.fromarray(photo.pixels), prediction)
-                        drawn.save(partial, "JPEG", quality=90)
-                    with replacing(density) as partial, partial.open("wb") as file:
-                        np.save(file, prediction.density)
+                    _save_photo_results(picture, density, photo, prediction)
                     write_row(path, prediction.count, *regions.values(), picture.name)
+                self._emit(path, prediction.count, regions)
 
     def _region_columns(self) -> list[str]:
         reserved = ("path", "frame", "time", "count", "heatmap")
@@ -177,3 +169,12 @@ class Predictor:
             _, times, *series = values.reshape(-1, 3 + len(self.regions.names)).T
             names = ["whole frame", *self.regions.names]
             plot_over_time(plot, times, dict(zip(names, series, strict=True)), title)
+
+
+def _save_photo_results(
+    picture: Path, density: Path, photo: Prepared, prediction: Prediction
+) -> None:
+    with replacing(picture) as partial:
+        heat_map(Image.fromarray(photo.pixels), prediction).save(partial, "JPEG", quality=90)
+    with replacing(density) as partial, partial.open("wb") as file:
+        np.save(file, prediction.density)

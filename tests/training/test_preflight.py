@@ -1,0 +1,43 @@
+import copy
+
+import pytest
+import torch
+
+from hmstunet.errors import TrainingError
+from hmstunet.model import HMSTUNet
+from hmstunet.training import preflight
+from tests.toys import tiny_model
+
+DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_fused_kernels_pass_and_the_model_is_untouched(device):
+    model = tiny_model(msvit_strides=(8, 32), mdca_kernel_size=3).to(device)
+    before, random_state = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    preflight.check_against_reference(model, "auto", bf16=True)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert torch.equal(torch.get_rng_state(), random_state)
+
+
+def wrong_backward(_module, _inputs, output):
+    output.register_hook(lambda grad: 1.2 * grad)
+
+
+def failed_launch(_module, _inputs, _output):
+    raise RuntimeError("no kernel image is available")
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"), [(wrong_backward, "off by"), (failed_launch, "no kernel image")]
+)
+def test_a_faulty_kernel_stops_training(monkeypatch, fault, message):
+    def build(backend, **config):
+        model = HMSTUNet(**config, backend=backend)
+        if backend != "reference":
+            model.stages[2].register_forward_hook(fault)
+        return model
+
+    monkeypatch.setattr(preflight, "HMSTUNet", build)
+    with pytest.raises(TrainingError, match=f"{message}.*--backend reference"):
+        preflight.check_against_reference(tiny_model(), "auto", bf16=False)
