@@ -30,7 +30,7 @@ class Run {
     const int heads = p.heads / p.dilations.size();
     first_head = group * heads, end_head = first_head + heads;
 
-    Mask lane, row, column;
+    Mask lane = {}, row = {}, column = {};
     int32_t px = first % p.width, py = first / p.width % p.height;
     for (int i = 0; i < N; ++i) {
       lane[i] = i, row[i] = py, column[i] = px;

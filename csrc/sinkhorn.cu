@@ -17,7 +17,7 @@ namespace {
 
 constexpr int kImageThreads = 1024;  // In a block that owns an image.
 constexpr int kThreads = 128;        // In a block of a thread per cell or point.
-constexpr int kColumns = 8;          // Of a window, whose Kx a thread holds in registers.
+constexpr int kColumns = 8;          // Of a window, whose distances a thread holds in registers.
 
 struct alignas(16) Point {
   float x, y, u;
@@ -50,13 +50,15 @@ struct Solver {
   __device__ int first_point(int image) const { return starts[image * cells()]; }
   __device__ int count(int image) const { return first_point(image + 1) - first_point(image); }
 
-  __device__ __forceinline__ float kernel(float squared_distance) const {
+  // Both half-steps must round K alike: any difference scales u and v again in each iteration.
+  __device__ __forceinline__ float kernel(float dx, float dy) const {
+    const float power = exponent * fmaf(dx, dx, dy * dy);
 #ifdef __CUDA_ARCH__
     float k;  // exp2f would add three instructions for subnormal results.
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(k) : "f"(exponent * squared_distance));
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(k) : "f"(power));
     return k;
 #else
-    return exp2f(exponent * squared_distance);
+    return power < -126 ? 0.f : exp2f(power);
 #endif
   }
 
@@ -70,8 +72,7 @@ struct Solver {
       const int end = bins[r * p.width + column + 1];
       for (int i = bins[r * p.width + left]; i < end; ++i) {
         const Point point = sorted[i];
-        const float dx = point.x - cx, dy = point.y - cy;
-        sum += point.u * kernel(dx * dx + dy * dy);
+        sum += point.u * kernel(point.x - cx, point.y - cy);
       }
     }
     return sum;
@@ -83,21 +84,20 @@ struct Solver {
     const int x0 = x.origin(point.x), y0 = y.origin(point.y);
     float sum = 0;
     for (int first = 0; first < x.window; first += kColumns) {
-      float dx2[kColumns], kx[kColumns];
+      float dx[kColumns];
 #pragma unroll
-      for (int c = 0; c < kColumns; ++c) {
-        dx2[c] = x.squared_distance(point.x, x0 + first + c);
-        kx[c] = kernel(dx2[c]);
-      }
+      for (int c = 0; c < kColumns; ++c) dx[c] = point.x - x.centre(x0 + first + c);
       for (int r = y0; r < y0 + y.window; ++r) {
         const float* cell = map + r * p.width + x0 + first;
-        const float dy2 = y.squared_distance(point.y, r), ky = kernel(dy2);
+        const float dy = point.y - y.centre(r);
         float row = 0;
 #pragma unroll
         for (int c = 0; c < kColumns; ++c) {
-          if (first + c < x.window) row += (Cost ? ky * kx[c] * (dx2[c] + dy2) : kx[c]) * cell[c];
+          if (first + c >= x.window) continue;
+          const float k = kernel(dx[c], dy);
+          row += (Cost && k > 0 ? k * (dx[c] * dx[c] + dy * dy) : k) * cell[c];
         }
-        sum += Cost ? row : ky * row;
+        sum += row;
       }
     }
     return sum;

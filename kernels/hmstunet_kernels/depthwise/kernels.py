@@ -171,5 +171,6 @@ def depthwise_weight_backward_kernel(
                 grown += (total,)
         sums = grown
     place = _find_place(part, first_channel, height, width, blocks, C)
-    for i in tl.static_range(C.TAPS):
-        _store_partial(partials_ptr, part * C.TAPS + i % C.K * C.K + i // C.K, sums[i], place, C)
+    for a in tl.static_range(C.K):
+        for b in tl.static_range(C.K):
+            _store_partial(partials_ptr, (part * C.K + a) * C.K + b, sums[b * C.K + a], place, C)

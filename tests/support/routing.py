@@ -1,0 +1,18 @@
+"""Sends CPU tensors down the ops' GPU code paths, where a stand-in for the device takes them."""
+
+import contextlib
+from unittest import mock
+
+from hmstunet_kernels import backend, native
+
+
+@contextlib.contextmanager
+def cpu_as_gpu(extension=None, queue=(0, 0)):
+    """`extension` replaces the compiled module, and `queue` is its (device, stream)."""
+    with (
+        mock.patch.object(backend, "kernel_family", lambda device: "cuda"),
+        mock.patch.object(backend, "toolchain_problem", lambda language, device: None),
+        mock.patch.object(native, "extension", lambda: extension),
+        mock.patch.object(native, "queue", lambda device: queue),
+    ):
+        yield
