@@ -34,6 +34,14 @@ def tiny_model(seed=0, **options):
     return HMSTUNet(**TINY | options)
 
 
+def lively_model(**options):
+    """An untrained model whose density varies with the photo."""
+    model = tiny_model(**options)
+    last = [module for module in model.head.modules() if isinstance(module, torch.nn.Conv2d)][-1]
+    torch.nn.init.uniform_(last.weight, 0, 0.5)
+    return model
+
+
 def random_batch(heads=(5, 0, 40, 12), side=64, seed=0):
     generator = torch.Generator().manual_seed(seed)
     images = torch.randint(256, (len(heads), side, side, 3), dtype=torch.uint8, generator=generator)
@@ -113,10 +121,7 @@ def cli(capsys, monkeypatch, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def weights(tmp_path_factory):
-    """An untrained checkpoint whose density varies with the photo."""
-    model = tiny_model()
-    last = [module for module in model.head.modules() if isinstance(module, torch.nn.Conv2d)][-1]
-    torch.nn.init.uniform_(last.weight, 0, 0.5)
+    model = lively_model()
     path = tmp_path_factory.mktemp("weights") / "tiny.safetensors"
     save_checkpoint(path, model, Header(model.config, tile=64))
     return path

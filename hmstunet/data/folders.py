@@ -15,6 +15,7 @@ from hmstunet.data.labels import LABEL_SUFFIXES, Labels, read_labels
 from hmstunet.errors import InputError
 from hmstunet.files import files_under
 
+_NOT_LABELS = re.compile(r"(readme|licen[cs]e|classes)\b.*\.txt", re.IGNORECASE)
 _SPLIT = re.compile(r"(train|val|test)(?:ing|id|idation)?(?:_data|[0-9]{4})?")
 
 
@@ -27,14 +28,12 @@ def read_own_folder(root: Path, frame: Frame) -> Dataset:
     dataset = Dataset(root, "labelled photos", "custom", frame)
     pairing = _Pairing(dataset, photos)
     for path in files:
-        if path.suffix.lower() in LABEL_SUFFIXES:
+        if path.suffix.lower() in LABEL_SUFFIXES and not _NOT_LABELS.match(path.name):
             pairing.read(path)
 
     has_splits = any(map(pairing.split_of, photos))
-    # A file that pairs with nothing is harmless, unless it was meant to hold the missing labels.
-    complete = all(photo in pairing.found or photo in pairing.errors for photo in photos)
     for error in pairing.unpaired:
-        dataset.report("orphaned" if complete else "unreadable", error)
+        dataset.report("orphaned", error)
     for photo in photos:
         split = pairing.split_of(photo) if has_splits else "all"
         if split is None:
@@ -48,6 +47,8 @@ def read_own_folder(root: Path, frame: Frame) -> Dataset:
             dataset.report("unreadable", pairing.errors[photo], split)
         elif not found:
             message = f"has no labels; if it shows no people, add an empty {photo.stem}.txt"
+            if pairing.unpaired:
+                message = f"has no labels, unless they are in {pairing.unpaired[0]}"
             dataset.report("missing", f"{photo}: {message}", split)
         elif len(found) > 1:
             message = f"is labelled by both {found[0][0]} and {found[1][0]}; keep one"

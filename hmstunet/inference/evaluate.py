@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hmstunet.checkpoint import History
-from hmstunet.console import track
+from hmstunet.console import log, track
 from hmstunet.data.dataset import Dataset, Sample
 from hmstunet.devices import World
 from hmstunet.errors import InputError
@@ -108,4 +108,7 @@ def evaluate(
     world = world or World()
     shard = samples[world.rank :: world.size]
     counts = list(track(count_samples(counter, shard), "evaluating", len(shard)))
-    return Scores.from_shards(samples, world.gather(counts))
+    scores = Scores.from_shards(samples, world.gather(counts))
+    if scores.true.any() and not scores.predicted.any():
+        log.warning("every density map is all zeros; the likely cause is too high a training --lr")
+    return scores

@@ -42,14 +42,14 @@ def _step(model: HMSTUNet, backend: Backend, precision: Precision) -> dict[str, 
         batch = Batch(images, 128 * torch.rand(200, 2), torch.tensor([0, 2, 200])).to(device)
         copy = HMSTUNet(**asdict(model.config), backend=backend).to(device)
         copy.load_state_dict(model.state_dict())
+        copy.eval()  # statistics of so small a batch would magnify rounding many times over
         loss, optimizer = DMCountLoss(backend=backend), make_optimizer(copy, lr=0.0)
         step = TrainStep(copy, loss, optimizer, precision=precision, cuda_graph=False)
         try:
             terms = dict(zip(STATS, step.backward(batch, 2).cpu(), strict=False))
         except Exception as error:  # Triton, the driver and the extension each have their own
-            if backend == "reference" or isinstance(error, BackendUnavailableError):
-                raise
-            if is_out_of_memory(error):
+            explained = isinstance(error, BackendUnavailableError) or is_out_of_memory(error)
+            if explained or backend == "reference":
                 raise
             raise TrainingError(
                 f"the fused kernels failed on {device} ({cause_of(error)}); {_ADVICE}"

@@ -62,9 +62,10 @@ class Trainer:
         self.loader = CropLoader(samples, config.crop, config.batch_size, config.seed)
         self.total_steps = config.total_steps(self.loader.steps_per_epoch)
         self.val_every = config.val_every or self._affordable_val_every(resize)
+        earlier = checkpoint.load_header(config.weights).history if config.weights else History()
         history = History(
             fold=config.fold,
-            trained_on=[sample.fingerprint for sample in splits.train],
+            trained_on=sorted({*earlier.trained_on, *(s.fingerprint for s in splits.train)}),
             validated_on=[sample.fingerprint for sample in splits.val],
         )
         self.header = Header(model.config, config.crop, resize, history)

@@ -35,7 +35,7 @@ def test_a_faulty_kernel_stops_training(monkeypatch, fault, message):
     def build(backend, **config):
         model = HMSTUNet(**config, backend=backend)
         if backend != "reference":
-            model.stages[2].register_forward_hook(fault)
+            model.stages[2].branches["msvit"].register_forward_hook(fault)
         return model
 
     monkeypatch.setattr(preflight, "HMSTUNet", build)
