@@ -8,7 +8,6 @@
 
 #include "aggregate.h"
 #include "attention.h"
-#include "cpu.h"
 #include "sinkhorn.h"
 
 namespace py = pybind11;
@@ -111,7 +110,6 @@ void bind_sinkhorn(py::module_& m) {
 
 PYBIND11_MODULE(_native, m) {
   m.def("cuda_problem", cuda_problem, WithoutGil());
-  m.def("cpu_isa", [] { return std::array{"baseline", "AVX2", "AVX-512"}[int(cpu_isa())]; });
   bind_attention(m);
   bind_aggregation(m);
   bind_sinkhorn(m);

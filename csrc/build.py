@@ -82,7 +82,8 @@ def gencode_flags(nvcc: Path) -> list[str]:
         names = [str(arch) for arch in ARCHITECTURES if f"compute_{arch}" in known]
         targets = [(name, name == names[-1]) for name in names]
     return [
-        f"-gencode=arch=compute_{name},code=" + (f"[sm_{name},compute_{name}]" if ptx else f"sm_{name}")
+        f"-gencode=arch=compute_{name},code="
+        + (f"[sm_{name},compute_{name}]" if ptx else f"sm_{name}")
         for name, ptx in targets
     ]
 
@@ -146,4 +147,6 @@ def run_ninja(units: Sequence[Unit], link: Sequence[str], target: Path, director
     directory.mkdir(parents=True, exist_ok=True)
     (directory / "build.ninja").write_text("\n".join(lines))
     jobs = ["-j", os.environ["MAX_JOBS"]] if "MAX_JOBS" in os.environ else []
-    subprocess.run([shutil.which("ninja") or Path(ninja.BIN_DIR, "ninja"), *jobs], cwd=directory, check=True)
+    subprocess.run(
+        [shutil.which("ninja") or Path(ninja.BIN_DIR, "ninja"), *jobs], cwd=directory, check=True
+    )

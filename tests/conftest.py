@@ -1,3 +1,4 @@
+import functools
 import os
 import sys
 
@@ -60,3 +61,11 @@ def thread_count():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def compile_once():
+    """`torch.compile` with one whole graph for every size: a second compilation raises."""
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        yield functools.partial(torch.compile, fullgraph=True, dynamic=True, backend="aot_eager")

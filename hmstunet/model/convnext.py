@@ -53,10 +53,14 @@ class LeanBlock(nn.Module):
         conv, norm = self.conv_dw, self.norm
         backend = backend_for("depthwise", self.backend, x.device)
         if backend == "reference":
-            hidden = self._lean(self._norm_and_expand, conv(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1))
+            hidden = self._lean(
+                self._norm_and_expand, conv(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+            )
         else:
             parameters = (conv.weight, conv.bias, norm.weight, norm.bias)
-            hidden = self._expand(depthwise_conv_norm(x, *parameters, eps=norm.eps, backend=backend))
+            hidden = self._expand(
+                depthwise_conv_norm(x, *parameters, eps=norm.eps, backend=backend)
+            )
         return self._lean(self._activate_and_project, hidden)
 
     def _lean(self, function: Any, x: Tensor) -> Tensor:

@@ -35,6 +35,8 @@ class OpStatus:
     op: Op
     backend: Literal["fused", "reference"]
     reason: str
+    has_kernel: bool
+    """Whether the op has a kernel for this kind of device."""
     can_fuse: bool
     """Whether `backend="fused"` works."""
 
@@ -83,12 +85,12 @@ def op_status(device: torch.device | str) -> list[OpStatus]:
     statuses = []
     for op, kernels in _KERNELS.items():
         if reason := _obstacle(op, device):
-            statuses.append(OpStatus(op, "reference", reason, can_fuse=False))
+            statuses.append(OpStatus(op, "reference", reason, family in kernels, False))
         elif (op, family) in _ONLY_ON_REQUEST:
             reason = "its kernel is not yet measured against cuDNN; backend='fused' runs it"
-            statuses.append(OpStatus(op, "reference", reason, can_fuse=True))
+            statuses.append(OpStatus(op, "reference", reason, True, True))
         else:
-            statuses.append(OpStatus(op, "fused", f"{kernels[family]} kernel", can_fuse=True))
+            statuses.append(OpStatus(op, "fused", f"{kernels[family]} kernel", True, True))
     return statuses
 
 

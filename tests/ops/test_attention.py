@@ -31,7 +31,9 @@ def check(inputs, grad_out, kernel_size=3, dilations=(1, 2, 3), scale=None, bord
         q, k, v = xs[0].unbind(3) if packed else xs
         return attention_reference(q, k, v, kernel_size, dilations, factor, border == "mask")
 
-    assert_accurate(functools.partial(function, **options, backend="fused"), reference, inputs, grad_out)
+    assert_accurate(
+        functools.partial(function, **options, backend="fused"), reference, inputs, grad_out
+    )
 
 
 def draw(target, *shape, dtype=torch.float32):

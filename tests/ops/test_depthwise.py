@@ -56,4 +56,6 @@ def test_empty_batch(gpu):
 
 def test_reference_passes_gradcheck():
     inputs, _ = draw("cpu", 1, 3, 4, 3, k=3, dtype=torch.float64)
-    assert torch.autograd.gradcheck(depthwise_conv_norm, [x.clone().requires_grad_() for x in inputs])
+    assert torch.autograd.gradcheck(
+        depthwise_conv_norm, [x.clone().requires_grad_() for x in inputs]
+    )

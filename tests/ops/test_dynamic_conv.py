@@ -114,7 +114,9 @@ def test_each_sample_is_convolved_with_its_kernel(
 
     def one_by_one(x, *rest):
         pairs = zip(x, aggregate_reference(*rest), strict=True)
-        return torch.stack([F.conv2d(a, w, None, stride, dilation * (k // 2), dilation) for a, w in pairs])
+        return torch.stack(
+            [F.conv2d(a, w, None, stride, dilation * (k // 2), dilation) for a, w in pairs]
+        )
 
     grad_out = torch.randn_like(one_by_one(x, *inputs))
     ours = functools.partial(dynamic_conv2d, stride=stride, dilation=dilation, backend="fused")
@@ -139,5 +141,7 @@ def test_empty_batch(gpu, k, backend):
 @pytest.mark.parametrize("k", [1, 3])
 def test_reference_passes_gradcheck(k):
     inputs, _ = draw("cpu", 2, 2, 2, 3, k, torch.float64)
-    inputs = [x if x is None else x.requires_grad_() for x in (torch.randn(2, 3, 3, 4).double(), *inputs)]
+    inputs = [
+        x if x is None else x.requires_grad_() for x in (torch.randn(2, 3, 3, 4).double(), *inputs)
+    ]
     assert torch.autograd.gradcheck(dynamic_conv2d, inputs)

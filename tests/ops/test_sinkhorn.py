@@ -130,11 +130,15 @@ def test_computes_in_fp32_under_autocast(solver):
     for backend in ("fused", "reference"):
         expected = sinkhorn(density.bfloat16().float(), points, offsets, backend=backend)
         with torch.autocast(solver.device.type, torch.bfloat16):
-            assert_same_bits(sinkhorn(density.bfloat16(), points, offsets, backend=backend), expected)
+            assert_same_bits(
+                sinkhorn(density.bfloat16(), points, offsets, backend=backend), expected
+            )
 
 
 @given(
-    offsets=st.lists(st.integers(-3, 14) | st.sampled_from([-(2**63), 2**40]), min_size=4, max_size=4),
+    offsets=st.lists(
+        st.integers(-3, 14) | st.sampled_from([-(2**63), 2**40]), min_size=4, max_size=4
+    ),
     value=st.sampled_from([torch.nan, torch.inf, -torch.inf, 1e38]),
 )
 def test_gpu_stays_in_bounds_whatever_the_values(gpu, offsets, value):

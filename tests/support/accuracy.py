@@ -34,7 +34,10 @@ def assert_within_rule(ours, pytorch, exact):
         if truth.numel():
             info = torch.finfo(a.dtype)
             unit = info.eps * max(truth.abs().max().item(), info.tiny)
-            error, allowed = (a - truth).abs().max().item(), 3 * (b - truth).abs().max().item() + unit
+            error, allowed = (
+                (a - truth).abs().max().item(),
+                3 * (b - truth).abs().max().item() + unit,
+            )
             assert error <= allowed, f"result {index}: error {error:.3g}, allowed {allowed:.3g}"
 
 

@@ -5,8 +5,14 @@ import subprocess
 import tempfile
 from collections import Counter
 from dataclasses import dataclass
+from pathlib import Path
 
 import triton
+
+from hmstunet_kernels import native
+
+# The block sizes of csrc/, which machine code does not record.
+_THREADS = {"normalise|solve_image|report": 1024, "aggregate|sum_tiles|gate_": 256, "": 128}
 
 
 @dataclass(frozen=True)
@@ -24,10 +30,20 @@ class MachineCode:
     def count(self, pattern):
         return sum(n for opcode, n in self.opcodes.items() if re.match(pattern, opcode))
 
-    def warps_per_multiprocessor(self, threads):
-        """The occupancy that registers allow, out of 64. They are handed out 256 at a time."""
+    def summary(self, threads):
+        # Each of a multiprocessor's four schedulers has 16,384 registers, given out 256 at a time.
         warps = min(4 * (16384 // (-(-self.registers // 8) * 256)), 64)
-        return warps - warps % (threads // 32)
+        return {
+            "threads": threads,
+            "registers": self.registers,
+            "stack_bytes": self.stack_bytes,
+            "resident_warps": warps - warps % (threads // 32),
+            "loads": self.count(r"LDG"),
+            "wide_loads": self.count(r"LDG.*\.128"),
+            "stores": self.count(r"STG"),
+            "wide_stores": self.count(r"STG.*\.128"),
+            "atomics": self.count(r"(ATOM|RED)[GS]?\b"),
+        }
 
 
 def disassemble(binary, architecture):
@@ -51,3 +67,15 @@ def disassemble(binary, architecture):
         MachineCode(name, int(registers), int(stack), opcodes[name])
         for name, registers, stack in re.findall(r"Function (\S+):\s+REG:(\d+) STACK:(\d+)", usage)
     ]
+
+
+def extension_kernels(architecture):
+    """A summary of each CUDA kernel in the installed extension, by its C++ name."""
+    codes = disassemble(Path(native.extension().__file__).read_bytes(), architecture)
+    names = subprocess.check_output(["c++filt", *(code.name for code in codes)], text=True)
+    rows = []
+    for code, name in zip(codes, names.splitlines(), strict=True):
+        kernel = re.search(r"\w+_kernel(<.*>)?", name)[0]
+        threads = next(n for pattern, n in _THREADS.items() if re.match(pattern, kernel))
+        rows.append({"kernel": kernel, **code.summary(threads)})
+    return sorted(rows, key=lambda row: row["kernel"])

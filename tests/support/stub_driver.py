@@ -17,6 +17,7 @@ class Launch:
     grid: tuple[int, int, int]
     threads: int
     shared_bytes: int
+    function: int
     cubin: bytes
     constants: tuple
 
@@ -59,7 +60,9 @@ class StubDriver:
             threads, cubin = 32 * metadata.num_warps, self.binaries[function - 1]
             constants = tuple(source.constants.values())
             self.launches.append(
-                Launch(metadata.name, (x, y, z), threads, metadata.shared, cubin, constants)
+                Launch(
+                    metadata.name, (x, y, z), threads, metadata.shared, function, cubin, constants
+                )
             )
 
         return record

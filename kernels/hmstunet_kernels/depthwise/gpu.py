@@ -18,12 +18,18 @@ WEIGHT_PROGRAMS = 528  # Four for each multiprocessor of an H100.
 def _constants(channels: int, size: int, whole_pixels: bool) -> Constants:
     block_c = max(1 << (channels - 1).bit_length(), 8)
     if whole_pixels:  # Four channels a thread: 128 bits of the fp32 parameters.
-        warps, rows, per_thread = (16 if block_c > 256 else 8), 8, 4
+        warps, rows, per_thread = 16, 8, 4
     else:  # Two, because a thread holds K * K sums for each.
         warps, rows, per_thread, block_c = 8, 4, 2, min(block_c, 32)
     columns = 32 * warps * per_thread // block_c
     return Constants(
-        CHANNELS=channels, K=size, TAPS=size**2, BLOCK_C=block_c, COLUMNS=columns, ROWS=rows, WARPS=warps
+        CHANNELS=channels,
+        K=size,
+        TAPS=size**2,
+        BLOCK_C=block_c,
+        COLUMNS=columns,
+        ROWS=rows,
+        WARPS=warps,
     )
 
 
@@ -46,7 +52,9 @@ class _Plan:
 
 
 def _table(weight: Tensor, *vectors: Tensor) -> Tensor:
-    return torch.cat([weight.flatten(1).T, *(vector[None] for vector in vectors)]).float().contiguous()
+    return (
+        torch.cat([weight.flatten(1).T, *(vector[None] for vector in vectors)]).float().contiguous()
+    )
 
 
 def forward(x: Tensor, parameters: Sequence[Tensor], out: Tensor, eps: float) -> None:

@@ -90,7 +90,9 @@ def _store_partial(ptr, index, x, place, C: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=SIZES)
-def depthwise_forward_kernel(x_ptr, table_ptr, out_ptr, eps, height, width, blocks, C: tl.constexpr):
+def depthwise_forward_kernel(
+    x_ptr, table_ptr, out_ptr, eps, height, width, blocks, C: tl.constexpr
+):
     place = _find_place(tl.program_id(0), 0, height, width, blocks, C)
     z = _convolve(x_ptr, table_ptr, _load_parameter(table_ptr, C.TAPS, place, C), place, False, C)
     gain = _load_parameter(table_ptr, C.TAPS + 1, place, C)

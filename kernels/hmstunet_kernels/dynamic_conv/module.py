@@ -57,22 +57,25 @@ class DynamicConv2d(nn.Module):
             nn.Linear(hidden, kernels + sum(self._sigmoid_sizes)),
         )
 
-    def forward(self, x: Tensor) -> Tensor:
-        check_tensor("x", x, ("B", self.in_channels, "H", "W"))
+    def operands(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor | None, Tensor, Tensor]:
+        """The weight and the four gates for `x`, as `dynamic_conv2d` takes them."""
         size = self.kernel_size
         logits = self.gates(x.mean((2, 3)))
         kernel_logits, other_logits = logits.split([self.kernels, sum(self._sigmoid_sizes)], 1)
         spatial_gate, in_gate, out_gate = other_logits.sigmoid().split(self._sigmoid_sizes, 1)
-        return dynamic_conv2d(
-            x,
+        return (
             self.weight.unflatten(2, (self.in_channels, size, size)),
             kernel_logits.softmax(1),
             spatial_gate.unflatten(1, (size, size)) if size > 1 else None,
             in_gate,
             out_gate,
-            stride=self.stride,
-            dilation=self.dilation,
-            backend=backend_for("aggregation", self.backend, x.device),
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        check_tensor("x", x, ("B", self.in_channels, "H", "W"))
+        backend = backend_for("aggregation", self.backend, x.device)
+        return dynamic_conv2d(
+            x, *self.operands(x), stride=self.stride, dilation=self.dilation, backend=backend
         )
 
     def extra_repr(self) -> str:

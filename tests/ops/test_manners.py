@@ -1,0 +1,152 @@
+"""The fused ops behave like PyTorch's own."""
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+from torch.utils.checkpoint import checkpoint
+
+from hmstunet_kernels import sinkhorn
+from tests.support.accuracy import assert_same_bits, outputs_and_gradients
+from tests.support.targets import Target
+
+from .cases import CASES
+from .test_sinkhorn import draw as draw_transport
+
+
+@pytest.fixture(params=CASES)
+def op(request):
+    """(the case, its inputs, the gradient of its output)."""
+    case = CASES[request.param]
+    with Target(case.family).activate() as target:
+        yield case, *case.draw(target.device)
+
+
+class OurCalls(TorchDispatchMode):
+    """Records each call of one of our registered operators, and what it returned."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **(kwargs or {}))
+        if operator.namespace == "hmstunet":
+            self.calls.append((operator, tree_map_only(torch.Tensor, torch.detach, args), result))
+        return result
+
+
+def test_opcheck(op):
+    with OurCalls() as recorded:
+        outputs_and_gradients(*op)
+    assert len(recorded.calls) == 2
+    for operator, args, _ in recorded.calls:
+        torch.library.opcheck(operator, args)
+
+
+def test_opcheck_sinkhorn(target):
+    with OurCalls() as recorded:
+        sinkhorn(*draw_transport(target.device, [3, 5], 6, 7), iterations=3, backend="fused")
+    ((operator, args, _),) = recorded.calls
+    torch.library.opcheck(operator, args)
+
+
+def test_compiles_once_for_every_size(op, compile_once):
+    case, inputs, _ = op
+    compiled = compile_once(lambda *xs: case(*xs))
+    for size in [(5, 7), (9, 5)]:
+        inputs, grad_out = case.draw(inputs[0].device, *size)
+        torch.testing.assert_close(
+            outputs_and_gradients(compiled, inputs, grad_out),
+            outputs_and_gradients(case, inputs, grad_out),
+        )
+
+
+@pytest.mark.parametrize("backend", ["auto", "reference"])
+def test_sinkhorn_compiles_once_for_every_size(target, backend, compile_once):
+    def solve(*inputs):
+        return sinkhorn(*inputs, iterations=3, backend=backend)
+
+    compiled = compile_once(solve)
+    for counts, *size in [([4, 5, 2], 6, 7), ([0, 20, 3], 9, 5)]:
+        inputs = draw_transport(target.device, counts, *size)
+        assert_same_bits(compiled(*inputs), solve(*inputs))
+
+
+def test_same_bits_on_every_run_and_inputs_untouched(op):
+    _, inputs, grad_out = op
+    before = [x.clone() for x in (*inputs, grad_out)]
+    assert_same_bits(outputs_and_gradients(*op), outputs_and_gradients(*op))
+    assert_same_bits([*inputs, grad_out], before)
+
+
+def test_an_input_changed_in_place_is_noticed(op):
+    case, inputs, grad_out = op
+    inputs = [x.requires_grad_().clone() for x in inputs]
+    out = case(*inputs)
+    inputs[-1].add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.backward(grad_out)
+
+
+def test_only_the_gradients_that_were_asked_for(op):
+    case, inputs, grad_out = op
+    for index, expected in enumerate(outputs_and_gradients(*op)[1:]):
+        leaves = [x.detach().requires_grad_(i == index) for i, x in enumerate(inputs)]
+        with OurCalls() as recorded:
+            case(*leaves).backward(grad_out)
+        torch.testing.assert_close(leaves[index].grad, expected)
+        assert all(len(grads) == 1 for _, _, grads in recorded.calls[1:])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_autocast(op, dtype):
+    case, inputs, grad_out = op
+
+    def under_autocast(*xs, backend="fused"):
+        with torch.autocast(xs[0].device.type, dtype):
+            return case(*xs, backend=backend)
+
+    results = outputs_and_gradients(under_autocast, inputs, grad_out.to(dtype))
+    assert [x.dtype for x in results] == [dtype] + [torch.float32] * len(inputs)
+    assert under_autocast(*inputs, backend="reference").dtype == dtype
+    for ours, exact in zip(results, outputs_and_gradients(*op), strict=True):
+        assert (ours - exact).norm() <= 4 * torch.finfo(dtype).eps * exact.norm()
+
+
+def test_inference_mode(op):
+    case, inputs, _ = op
+    with torch.inference_mode():
+        out = case(*(x.clone() for x in inputs))
+    assert_same_bits([out], [case(*inputs)])
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing(op, reentrant):
+    case, inputs, grad_out = op
+    leaves = [x.detach().requires_grad_() for x in inputs]
+    checkpoint(case, *leaves, use_reentrant=reentrant).backward(grad_out)
+    assert_same_bits([x.grad for x in leaves], outputs_and_gradients(*op)[1:])
+
+
+def test_second_derivative_raises(op):
+    case, inputs, grad_out = op
+    leaves = [x.requires_grad_() for x in inputs]
+    grad = torch.autograd.grad(case(*leaves), leaves[-1], grad_out, create_graph=True)[0]
+    with pytest.raises(RuntimeError, match="hmstunet"):
+        (grad.square().sum() + leaves[-1].sum()).backward()
+
+
+def test_forward_mode_raises(op):
+    case, inputs, _ = op
+    with pytest.raises(RuntimeError, match=r"jvp|setup_context"):
+        torch.func.jvp(case, tuple(inputs), tuple(inputs))
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+        case(*inputs[:-1], forward_ad.make_dual(inputs[-1], inputs[-1].clone()))
+
+
+def test_sinkhorn_has_no_gradient(target):
+    density, points, offsets = draw_transport(target.device, [3], 4, 4)
+    outputs = sinkhorn(density.requires_grad_(), points.requires_grad_(), offsets, iterations=2)
+    assert not any(x.requires_grad for x in outputs)
