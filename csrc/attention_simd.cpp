@@ -58,6 +58,7 @@ class Run {
     locate(x.q, taps() / 2, q), locate(x.k, k), locate(x.v, v);
     for (int head = first_head; head < end_head; ++head) {
       Lanes weights[kMaxTaps];
+      prefetch(head, {x.q, x.out}, {x.k, x.v});
       softmax(q, k, head, weights);
       weighted_sum(weights, v, head, x.out);
     }
@@ -68,6 +69,7 @@ class Run {
     locate(x.q, taps() / 2, q), locate(x.out, taps() / 2, grad_out), locate(x.k, k), locate(x.v, v);
     for (int head = first_head; head < end_head; ++head) {
       Lanes weights[kMaxTaps], grads[kMaxTaps], mean = {};
+      prefetch(head, {x.q, x.out, x.grad_q}, {x.k, x.v});
       softmax(q, k, head, weights);
       for (int t = 0; t < taps(); ++t) {
         grads[t] = dots(grad_out, v[t], head);
@@ -106,6 +108,25 @@ class Run {
 
   void locate(Rows rows, Pointers* pointers) const {
     for (int t = 0; t < taps(); ++t) locate(rows, t, pointers[t]);
+  }
+
+  // Asks for what the next run will touch first: its own pixels in `own`, and its last tap in
+  // `tapped`. The hardware's prefetcher loses track of a head at a time.
+  SIMD_INLINE void prefetch(int head, std::initializer_list<Rows> own,
+                            std::initializer_list<Rows> tapped) const {
+    auto fetch = [&](Rows rows, int64_t pixel) {
+      if (!rows.data) return;
+      const uintptr_t pitch = rows.pitch * sizeof(T), bytes = p.head_size * sizeof(T);
+      const uintptr_t start = reinterpret_cast<uintptr_t>(rows.data) + pixel * pitch + head * bytes;
+      for (uintptr_t line = 0; line < bytes; line += 64) {
+        SIMD_UNROLL
+        for (int i = 0; i < N; ++i) {
+          __builtin_prefetch(reinterpret_cast<void*>(start + i * pitch + line), 0, 2);
+        }
+      }
+    };
+    for (Rows rows : own) fetch(rows, first + N);
+    for (Rows rows : tapped) fetch(rows, first + N + shift[taps() - 1]);
   }
 
   // Lane i is the dot product of one head of a[i] and b[i].
@@ -161,6 +182,7 @@ class Run {
     locate(rows, source);
     const uint64_t runs = (p.batch * p.height * p.width + N - 1) / N;
     for (int head = first_head; head < end_head; ++head) {
+      prefetch(head, {target}, {rows});
       // A tap's N weights straddle two runs. Where the tap is outside the map, so is its mirror
       // image, and the saved weight is 0.
       float pairs[kMaxTaps][2 * N];
