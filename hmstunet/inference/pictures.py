@@ -1,5 +1,6 @@
 """Heat maps and plots. matplotlib is imported where it is used, since that takes a while."""
 
+import warnings
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -90,11 +91,12 @@ def _figure(size: tuple[float, float], title: str, x: str, y: str) -> "tuple[Fig
 
     figure = Figure(size, dpi=120, layout="constrained")
     axes = figure.add_subplot(xlabel=x, ylabel=y)
-    axes.set_title(title, fontsize="medium", parse_math=False)
+    axes.set_title(title.encode(errors="replace").decode(), fontsize="medium", parse_math=False)
     axes.grid(alpha=0.3)
     return figure, axes
 
 
 def _save(figure: "Figure", path: Path) -> None:
-    with replacing(path) as partial:
+    with replacing(path) as partial, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # a name in a script that the font lacks
         figure.savefig(partial, format=path.suffix[1:].lower())

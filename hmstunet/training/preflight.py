@@ -41,7 +41,8 @@ def _step(model: HMSTUNet, backend: Backend, precision: Precision) -> dict[str, 
         images = torch.randint(256, (2, 128, 160, 3), dtype=torch.uint8)
         batch = Batch(images, 128 * torch.rand(200, 2), torch.tensor([0, 2, 200])).to(device)
         copy = HMSTUNet(**asdict(model.config), backend=backend).to(device)
-        copy.load_state_dict(model.state_dict())
+        # Only the encoder: a trained head finds nobody in noise, and then passes no gradient.
+        copy.encoder.load_state_dict(model.encoder.state_dict())
         copy.eval()  # statistics of so small a batch would magnify rounding many times over
         loss, optimizer = DMCountLoss(backend=backend), make_optimizer(copy, lr=0.0)
         step = TrainStep(copy, loss, optimizer, precision=precision, cuda_graph=False)

@@ -39,5 +39,7 @@ def test_a_faulty_kernel_stops_training(monkeypatch, fault, message):
         return model
 
     monkeypatch.setattr(preflight, "HMSTUNet", build)
+    model = tiny_model()
+    torch.nn.init.constant_(model.head.out.bias, -9)  # as a trained model is on random pixels
     with pytest.raises(TrainingError, match=f"{message}.*--backend reference"):
-        preflight.check_against_reference(tiny_model(), "auto", bf16=False)
+        preflight.check_against_reference(model, "auto", bf16=False)
