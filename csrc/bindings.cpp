@@ -8,6 +8,7 @@
 
 #include "aggregate.h"
 #include "attention.h"
+#include "depthwise.h"
 #include "sinkhorn.h"
 
 namespace py = pybind11;
@@ -106,6 +107,29 @@ void bind_sinkhorn(py::module_& m) {
       WithoutGil());
 }
 
+void bind_depthwise(py::module_& m) {
+  py::class_<DepthwiseProblem>(m, "DepthwiseProblem", py::module_local())
+      .def(py::init([](int64_t batch, int64_t height, int64_t width, int channels, int kernel_size,
+                       float eps, int dtype, int threads) {
+        return DepthwiseProblem{batch,       height, width,        channels,
+                                kernel_size, eps,    DType(dtype), threads};
+      }));
+  m.def("depthwise_parts", depthwise_parts);
+  m.def(
+      "depthwise_forward_cpu",
+      [](const DepthwiseProblem& p, Address table, Address x, Address out) {
+        depthwise_forward_cpu(p, {pointer<float>(table), pointer(x), pointer(out)});
+      },
+      WithoutGil());
+  m.def(
+      "depthwise_backward_cpu",
+      [](const DepthwiseProblem& p, std::array<Address, 6> x, bool weight_grad) {
+        depthwise_backward_cpu(p, {pointer<float>(x[0]), pointer(x[1]), pointer(x[2]),
+                                   pointer(x[3]), pointer(x[4]), pointer<float>(x[5]), weight_grad});
+      },
+      WithoutGil());
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_native, m) {
@@ -113,4 +137,5 @@ PYBIND11_MODULE(_native, m) {
   bind_attention(m);
   bind_aggregation(m);
   bind_sinkhorn(m);
+  bind_depthwise(m);
 }

@@ -1,4 +1,4 @@
-"""Builds the extension with ninja. setup.py calls this, and so do the tests' instrumented builds."""
+"""Builds the extension with ninja. setup.py calls this, as do the tests' instrumented builds."""
 
 import importlib.util
 import os

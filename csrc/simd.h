@@ -9,6 +9,10 @@
 #include <initializer_list>
 #include <utility>
 
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
 #define SIMD_INLINE inline __attribute__((always_inline))
 #define SIMD_UNROLL _Pragma("GCC unroll 16")
 #define SIMD_PASTE(a, b) a##_##b
@@ -56,6 +60,17 @@ template <int N>
 SIMD_INLINE Floats<N> load(const BFloat16* source) {
   Vector<uint16_t, N> bits;
   std::memcpy(&bits, source, sizeof bits);
+  // GCC widens a vector half at a time, where one instruction would do.
+#ifdef __AVX512F__
+  if constexpr (N == 16) {
+    return (Floats<N>)((Vector<uint32_t, N>)_mm512_maskz_cvtepu16_epi32(-1, (__m256i)bits) << 16);
+  }
+#endif
+#ifdef __AVX2__
+  if constexpr (N == 8) {
+    return (Floats<N>)((Vector<uint32_t, N>)_mm256_cvtepu16_epi32((__m128i)bits) << 16);
+  }
+#endif
   return (Floats<N>)(__builtin_convertvector(bits, Vector<uint32_t, N>) << 16);
 }
 
@@ -85,6 +100,19 @@ SIMD_INLINE Floats<N> exp_negative(Floats<N> x) {
     series = series * r + term;
   }
   return x < -87.f ? Floats<N>{} : series * (Floats<N>)((Vector<uint32_t, N>)shifted << 23);
+}
+
+// The sum of the lanes.
+template <class Lanes>
+SIMD_INLINE float total(Lanes x) {
+  constexpr int kHalf = sizeof(Lanes) / sizeof(float) / 2;
+  if constexpr (kHalf == 0) {
+    return x[0];
+  } else {
+    Floats<kHalf> halves[2];
+    std::memcpy(halves, &x, sizeof x);
+    return total(halves[0] + halves[1]);
+  }
 }
 
 // One level of a transposing reduction: halves each of the sums that a and b hold side by side.

@@ -4,6 +4,7 @@ import functools
 import importlib.util
 import warnings
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Literal, get_args
 
 import torch
@@ -18,10 +19,11 @@ _KERNELS: dict[Op, dict[str, str]] = {
     "attention": {"cuda": "Triton", "cpu": "C++"},
     "aggregation": {"cuda": "CUDA"},
     "sinkhorn": {"cuda": "CUDA", "cpu": "C++"},
-    "depthwise": {"cuda": "Triton"},
+    "depthwise": {"cuda": "Triton", "cpu": "C++"},
 }
 # cuDNN may beat this kernel, so "auto" leaves it alone until a GPU timing says otherwise.
 _ONLY_ON_REQUEST = (("depthwise", "cuda"),)
+_import = functools.cache(importlib.import_module)
 
 
 class BackendUnavailableError(RuntimeError):
@@ -44,6 +46,11 @@ class OpStatus:
 def kernel_family(device: torch.device) -> str:
     """Whose kernels take this device's tensors."""
     return device.type
+
+
+def launcher(package: str, device: torch.device) -> ModuleType:
+    """An op's `cpu` or `gpu` module. The latter imports Triton, which a CPU-only install lacks."""
+    return _import(f"{package}.{'cpu' if kernel_family(device) == 'cpu' else 'gpu'}")
 
 
 def check_backend(backend: Backend) -> None:

@@ -34,6 +34,13 @@ def _packed(family):
     return Case(family, public, lambda h, w: [(2, h, w, 3, 2, 8), (2, h, w, 2, 8)])
 
 
+def _depthwise(family):
+    def shapes(h, w):
+        return [(1, h, w, 8), (8, 1, 3, 3), (8,), (8,), (8,), (1, h, w, 8)]
+
+    return Case(family, kernels.depthwise_conv_norm, shapes)
+
+
 CASES = {
     "attention-cpu": _attention("cpu"),
     "attention-gpu": _attention("gpu"),
@@ -52,9 +59,6 @@ CASES = {
             (2, 6, h, w),
         ],
     ),
-    "depthwise-gpu": Case(
-        "gpu",
-        kernels.depthwise_conv_norm,
-        lambda h, w: [(1, h, w, 8), (8, 1, 3, 3), (8,), (8,), (8,), (1, h, w, 8)],
-    ),
+    "depthwise-cpu": _depthwise("cpu"),
+    "depthwise-gpu": _depthwise("gpu"),
 }

@@ -46,7 +46,7 @@ def test_wrong_rank_dtype_type_or_device(op, name):
         with pytest.raises(TypeError, match=f"^{name} must be"):
             call(op, **{name: bad})
     if len(GOOD[op]) > 1:
-        with pytest.raises(ValueError, match="must be on .* like the other inputs"):
+        with pytest.raises(ValueError, match=r"must be on .* like the other inputs"):
             call(op, **{name: good.to("meta")})
 
 

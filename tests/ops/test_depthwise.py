@@ -23,11 +23,11 @@ def draw(device, *shape, k=7, dtype=torch.float32):
 
 @settings(max_examples=settings().max_examples // 2)
 @given(data=st.data())
-def test_accuracy_on_drawn_cases(gpu, data):
+def test_accuracy_on_drawn_cases(target, data):
     torch.manual_seed(0)
     side = st.integers(1, 11)
     inputs, grad_out = draw(
-        gpu.device,
+        target.device,
         *data.draw(st.tuples(st.integers(1, 2), side, side, st.integers(8, 50))),
         k=data.draw(st.sampled_from([7, 3])),
         dtype=data.draw(st.sampled_from(FLOAT_DTYPES)),
@@ -39,8 +39,8 @@ def test_accuracy_on_drawn_cases(gpu, data):
 
 
 @pytest.mark.parametrize("dtype", FLOAT_DTYPES, ids=str)
-def test_several_tiles(gpu, dtype):
-    assert_accurate(fused, reference, *draw(gpu.device, 1, 10, 9, 96, dtype=dtype))
+def test_several_tiles(target, dtype):
+    assert_accurate(fused, reference, *draw(target.device, 1, 10, 9, 96, dtype=dtype))
 
 
 def test_programs_that_take_several_blocks(gpu, monkeypatch):
@@ -48,8 +48,23 @@ def test_programs_that_take_several_blocks(gpu, monkeypatch):
     assert_accurate(fused, reference, *draw(gpu.device, 3, 5, 4, 16, k=3))
 
 
-def test_empty_batch(gpu):
-    out, grad_x, *rest = outputs_and_gradients(fused, *draw(gpu.device, 0, 4, 4, 8))
+@pytest.mark.parametrize("channels", [7, 12, 40, 96])
+@pytest.mark.parametrize("k", [1, 5, 7])
+def test_every_vector_width_over_more_tiles_than_parts(cpu, channels, k):
+    assert_accurate(fused, reference, *draw("cpu", 5, 35, 37, channels, k=k))
+
+
+def test_the_thread_count_changes_no_bit(cpu, thread_count):
+    case, results = draw("cpu", 3, 20, 33, 48), []
+    for threads in (1, 2, 5):
+        thread_count(threads)
+        results.append(outputs_and_gradients(fused, *case))
+    for other in results[1:]:
+        assert all(map(torch.equal, results[0], other))
+
+
+def test_empty_batch(target):
+    out, grad_x, *rest = outputs_and_gradients(fused, *draw(target.device, 0, 4, 4, 8))
     assert out.shape == grad_x.shape == (0, 4, 4, 8)
     assert not any(grad.any() for grad in rest)
 

@@ -18,7 +18,8 @@ CUDA_TESTS = [
     "tests/ops/test_sinkhorn.py::test_gpu_stays_in_bounds_whatever_the_values",
     "tests/ops/test_sinkhorn.py::test_a_map_wider_than_a_block",
 ]
-CPU_TESTS = ["tests/ops/test_attention.py", "tests/ops/test_sinkhorn.py", "-k", "cpu"]
+CPU_TESTS = [f"tests/ops/test_{op}.py" for op in ("attention", "sinkhorn", "depthwise")]
+CPU_TESTS += ["-k", "cpu or vector_width"]
 
 
 def run_tests(arguments, environment):

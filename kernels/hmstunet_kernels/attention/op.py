@@ -1,7 +1,6 @@
 """Dilated window attention: registered ops, autograd Functions and the public functions."""
 
 from collections.abc import Sequence
-from types import ModuleType
 from typing import Any, Literal
 
 import torch
@@ -20,19 +19,10 @@ from ..checks import (
     widened,
 )
 from ..registry import new_gradients, register, spread
-from . import cpu
 from .problem import MAX_HEAD_SIZE, MAX_KERNEL_SIZE, Rows, Window, as_rows
 from .reference import attention_reference
 
 Border = Literal["zeros", "mask"]
-
-
-def _launcher(device: torch.device) -> ModuleType:
-    if backends.kernel_family(device) == "cpu":
-        return cpu
-    from . import gpu  # Imports Triton, which a CPU-only install lacks.
-
-    return gpu
 
 
 def _split(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -52,7 +42,9 @@ def attention_forward(
     out = _new_output(inputs)
     if out.numel():
         window = Window(kernel_size, dilations, scale, masked)
-        _launcher(out.device).forward(*map(as_rows, _split(inputs)), out, window)
+        backends.launcher(__package__, out.device).forward(
+            *map(as_rows, _split(inputs)), out, window
+        )
     return out
 
 
@@ -75,7 +67,7 @@ def attention_backward(
         targets = [None if part is None else Rows(part, pitch) for part in parts]
         window = Window(kernel_size, dilations, scale, masked)
         sources = map(as_rows, (*_split(inputs), grad_out))
-        _launcher(grad_out.device).backward(*sources, *targets, window)
+        backends.launcher(__package__, grad_out.device).backward(*sources, *targets, window)
     return grads
 
 

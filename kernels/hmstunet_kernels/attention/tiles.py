@@ -84,7 +84,7 @@ def store_pixel(ptr, PITCH: tl.constexpr, place, row: tl.constexpr, x, C: tl.con
 
 @triton.jit
 def _pair_index(place, tap: tl.constexpr, t: tl.constexpr, C: tl.constexpr):
-    """Where the pixel at the column's `tap` keeps the pair of its own tap t, and whether it does."""
+    """Where the pixel at the column's `tap` keeps the pair of its own tap t, and if it does."""
     inside, shifts, _, _, pair, area = place
     return pair, (t * area + shifts[tap]) * C.HEADS_PER_BLOCK, inside[tap]
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..checks import dense
 from ..triton_launch import Constants, launch
 from . import kernels
+from .table import as_table
 
 WEIGHT_PROGRAMS = 528  # Four for each multiprocessor of an H100.
 
@@ -51,15 +52,9 @@ class _Plan:
         launch(kernel, self.device, programs, warps, *arguments, *self.sizes, self.constants)
 
 
-def _table(weight: Tensor, *vectors: Tensor) -> Tensor:
-    return (
-        torch.cat([weight.flatten(1).T, *(vector[None] for vector in vectors)]).float().contiguous()
-    )
-
-
 def forward(x: Tensor, parameters: Sequence[Tensor], out: Tensor, eps: float) -> None:
     plan = _Plan(x, parameters[0].shape[3])
-    table = _table(*parameters)
+    table = as_table(*parameters)
     plan.run(kernels.depthwise_forward_kernel, plan.all_blocks, dense(x), table, out, eps)
 
 
@@ -73,7 +68,7 @@ def backward(
     """Fills `grads`, which are for x and then the parameters, wherever they are not None."""
     grad_x, grad_weight, *grad_vectors = grads
     size, channels = parameters[0].shape[3], x.shape[3]
-    x, table, plan = dense(x), _table(*parameters), _Plan(x, size)
+    x, table, plan = dense(x), as_table(*parameters), _Plan(x, size)
     grad_z = torch.empty_like(x)
     partials = table.new_empty((plan.all_blocks, 3, channels))
     tensors = (x, table, dense(grad_out), grad_z, partials)

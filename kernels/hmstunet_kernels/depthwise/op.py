@@ -30,11 +30,9 @@ def _new_output(inputs: Sequence[Tensor], eps: float) -> Tensor:
 @register("depthwise_forward", fake=_new_output)
 def depthwise_forward(inputs: Sequence[Tensor], eps: float) -> Tensor:
     """`inputs` holds x and the four parameters."""
-    from . import gpu  # Imports Triton, which a CPU-only install lacks.
-
     out = _new_output(inputs, eps)
     if out.numel():
-        gpu.forward(inputs[0], inputs[1:], out, eps)
+        backends.launcher(__package__, out.device).forward(inputs[0], inputs[1:], out, eps)
     return out
 
 
@@ -42,12 +40,11 @@ def depthwise_forward(inputs: Sequence[Tensor], eps: float) -> Tensor:
 def depthwise_backward(
     grad_out: Tensor, inputs: Sequence[Tensor], needs: Sequence[bool], eps: float
 ) -> list[Tensor]:
-    from . import gpu
-
     grads = new_gradients(grad_out, inputs, needs)
     if not grad_out.numel():
         return [grad.zero_() for grad in grads]
-    gpu.backward(grad_out, inputs[0], inputs[1:], spread(grads, needs), eps)
+    launcher = backends.launcher(__package__, grad_out.device)
+    launcher.backward(grad_out, inputs[0], inputs[1:], spread(grads, needs), eps)
     return grads
 
 
@@ -78,8 +75,8 @@ def depthwise_conv_norm(
 ) -> Tensor:
     """ConvNeXt's depthwise convolution, zero-padded to keep the size, then LayerNorm.
 
-    The fused kernel runs only with `backend="fused"`. It gives first derivatives in reverse mode;
-    any other derivative raises.
+    On a GPU the kernel runs only with `backend="fused"`. The kernels give first derivatives in
+    reverse mode; any other derivative raises.
 
     Args:
         x: [B, H, W, C].
