@@ -69,15 +69,7 @@ class DMCountLoss(nn.Module):
         elif not isinstance(points, Tensor):
             raise TypeError("with offsets, points must be one tensor of shape [capacity, 2]")
         z = density[:, 0].to(torch.promote_types(density.dtype, torch.float32))
-        beta, cost = sinkhorn(
-            z,
-            points,
-            offsets,
-            stride=self.stride,
-            reg=self.reg,
-            iterations=self.iterations,
-            backend=backend_for("sinkhorn", self.backend, z.device),
-        )
+        beta, cost = self.solve(z, points, offsets)
         # Only element-wise ops and sums follow, and autocast lowers none of those.
         histogram = _points_per_cell(points, offsets, z.shape, self.stride)
         z, beta = z.flatten(1), beta.flatten(1)
@@ -94,6 +86,18 @@ class DMCountLoss(nn.Module):
 
         total = count + self.transport_weight * transport + self.variation_weight * variation
         return LossTerms(total, count.detach(), cost.sum(), variation.detach())
+
+    def solve(self, density: Tensor, points: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
+        """The transport problem's dual potential and cost, as `sinkhorn` gives them."""
+        return sinkhorn(
+            density,
+            points,
+            offsets,
+            stride=self.stride,
+            reg=self.reg,
+            iterations=self.iterations,
+            backend=backend_for("sinkhorn", self.backend, density.device),
+        )
 
 
 def _pack(points: Tensor | Sequence[Tensor], density: Tensor) -> tuple[Tensor, Tensor]:

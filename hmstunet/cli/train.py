@@ -54,6 +54,14 @@ def train(
         Literal["1", "2", "3", "4", "5", "all"] | None,
         _data("The fold of UCF_CC_50 to leave for testing; all runs the five and their tests."),
     ] = None,
+    drop_test_copies: Annotated[
+        bool | None, _data("Leave out training photos that are also in the test split.")
+    ] = None,
+    rescale: Annotated[Float, _data("Scale crops up or down by up to this factor; 1: no.")] = None,
+    jitter: Annotated[
+        Float, _data("Vary colours by up to this share, some to grey; 0: no.")
+    ] = None,
+    blank: Annotated[Float, _data("The share of crops that are a drawn, empty backdrop.")] = None,
     epochs: Annotated[Int, _optimiser("An epoch is one crop of each photo.")] = None,
     max_steps: Annotated[Int, _optimiser("Train for no more steps than this.")] = None,
     lr: Annotated[Float, _optimiser("AdamW's learning rate.")] = None,
@@ -62,6 +70,7 @@ def train(
     warmup_steps: Annotated[Int, _optimiser("Steps over which the rates rise.")] = None,
     schedule: Annotated[Schedule | None, _optimiser("The rates after the warm-up.")] = None,
     clip: Annotated[Float, _optimiser("The largest gradient norm; 0: any.")] = None,
+    average: Annotated[Float, _optimiser("Keep averaged weights, with this decay; 0: no.")] = None,
     transport_weight: Annotated[Float, _optimiser("The paper's lambda 1. Default: 0.1.")] = None,
     variation_weight: Annotated[Float, _optimiser("The paper's lambda 2. Default: 0.1.")] = None,
     validate_on: Annotated[

@@ -9,16 +9,12 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 
 from hmstunet.console import track
+from hmstunet.data.copies import SAME_PHOTO, SIGNATURE_LENGTH, signature
 from hmstunet.data.dataset import Dataset, Sample
 from hmstunet.data.images import open_image
 from hmstunet.errors import InputError
 from hmstunet.files import refuse_inside, replacing
 from hmstunet.threads import prefetch
-
-_THUMBNAIL = (32, 32)
-# ShanghaiTech A's six copies, some rescaled or recompressed, correlate by 0.988 or more. No other
-# pair across its splits, or within part B with its fixed cameras, passes 0.87.
-_SAME_PHOTO = 0.98
 
 
 def check_dataset(dataset: Dataset, draw: Path | None = None) -> dict[str, Any]:
@@ -28,15 +24,15 @@ def check_dataset(dataset: Dataset, draw: Path | None = None) -> dict[str, Any]:
 
     def inspect(sample: Sample) -> NDArray[np.float32]:
         image = open_image(sample.path)
-        signature = _signature(image)
+        vector = signature(image)
         if draw and sample.points is not None:
             name = sample.path.relative_to(dataset.root)
             _draw_points(image, sample, draw / name.with_name(f"{name.name}.points.jpg"))
-        return signature
+        return vector
 
     photos = [(split, sample) for split, samples in dataset.splits.items() for sample in samples]
     jobs = prefetch(inspect, (sample for _, sample in photos), workers=min(os.cpu_count() or 1, 4))
-    signatures = np.zeros((len(photos), np.prod(_THUMBNAIL)), np.float32)
+    signatures = np.zeros((len(photos), SIGNATURE_LENGTH), np.float32)
     for index, job in enumerate(track(jobs, "checking", len(photos))):
         try:
             signatures[index] = job.result()
@@ -85,14 +81,6 @@ def describe(report: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def _signature(image: Image.Image) -> NDArray[np.float32]:
-    """A unit vector whose product with another photo's is the correlation of their thumbnails."""
-    thumbnail = image.resize(_THUMBNAIL, Image.Resampling.BOX).convert("L")
-    values = np.asarray(thumbnail, np.float32).ravel()
-    values = values - values.mean()
-    return np.asarray(values / max(np.linalg.norm(values), 1e-6), np.float32)
-
-
 def _report_copies(
     dataset: Dataset, photos: list[tuple[str, Sample]], signatures: NDArray[np.float32]
 ) -> None:
@@ -101,7 +89,7 @@ def _report_copies(
     for samples in dataset.splits.values():
         for index in range(start, start + len(samples)) if start else ():
             likeness = signatures[:start] @ signatures[index]
-            if likeness.max() >= _SAME_PHOTO:
+            if likeness.max() >= SAME_PHOTO:
                 pair = (photos[int(likeness.argmax())], photos[index])
                 first, second = (f"{s.path} ({split}, {s.heads} heads)" for split, s in pair)
                 dataset.report("duplicate", f"{first} looks the same as {second}")

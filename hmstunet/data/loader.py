@@ -2,16 +2,15 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from hmstunet.data.augment import Augmentation
 from hmstunet.data.cache import CachedSample
-from hmstunet.data.images import Pixels
-from hmstunet.data.labels import Points
 from hmstunet.threads import prefetch
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
@@ -52,6 +51,7 @@ class CropLoader:
     crop: int
     batch_size: int
     seed: int = 0
+    augmentation: Augmentation = field(default_factory=Augmentation)
 
     @property
     def steps_per_epoch(self) -> int:
@@ -64,7 +64,7 @@ class CropLoader:
         order = np.random.default_rng([self.seed, 0, epoch]).permutation(len(self.samples))
         images = np.empty((len(slots), self.crop, self.crop, 3), np.uint8)
         points = [
-            _random_crop(
+            self.augmentation.crop(
                 self.samples[order[(index * self.batch_size + slot) % len(order)]],
                 np.random.default_rng([self.seed, 1, step, slot]),
                 image,
@@ -78,19 +78,3 @@ class CropLoader:
         """For each step, these parts of its batch, cut ahead of time on other threads."""
         jobs = prefetch(lambda step: [self.batch(step, part) for part in parts], steps, workers=2)
         return (job.result() for job in jobs)
-
-
-def _random_crop(sample: CachedSample, rng: np.random.Generator, out: Pixels) -> Points:
-    """Fill `out` with a crop, mirrored half of the time, and return the points on it."""
-    side = len(out)
-    left, top, mirror = rng.integers([sample.size[0] - side + 1, sample.size[1] - side + 1, 2])
-    window = sample.pixels()[top : top + side, left : left + side]
-    points = sample.points - np.array([left, top], np.float32)
-    points = points[((points >= 0) & (points < side)).all(axis=1)]
-    if mirror:
-        for channel in range(3):  # several times faster than moving three bytes at a time
-            out[:, :, channel] = window[:, ::-1, channel]
-        points[:, 0] = side - points[:, 0]
-    else:
-        out[:] = window
-    return points

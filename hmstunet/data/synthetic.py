@@ -1,11 +1,11 @@
-"""Drawn crowds, for trying the whole pipeline with no data."""
+"""Drawn scenes: crowds for trying the pipeline with no data, and backdrops with nobody."""
 
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageDraw
 
-from hmstunet.data.images import Size
+from hmstunet.data.images import Pixels, Size
 from hmstunet.data.labels import Points
 
 _SKIN = [(241, 194, 160), (224, 172, 125), (176, 124, 84), (120, 80, 55)]
@@ -28,6 +28,17 @@ def draw_crowd(rng: np.random.Generator, size: Size, people: int) -> tuple[Image
         pen.circle((x, y), radius, fill=_SKIN[rng.integers(len(_SKIN))])
         pen.chord((x - radius, y - radius, x + radius, y + radius), 195, 345, fill=(35, 28, 24))
     return image, points.astype(np.float32)
+
+
+def draw_backdrop(rng: np.random.Generator, size: Size) -> Pixels:
+    """A wall or a sky of any colour: flat, shaded or mottled, and smooth or grainy."""
+    colour = rng.uniform(-50, 305, 3 if rng.random() < 0.7 else 1)  # often a pure black or white
+    patches = rng.choice([1, 2, 4, 12], 2)
+    shades = colour + rng.normal(0, rng.uniform(0, 30), (*patches, 1)) + np.zeros(3)
+    smooth = Image.fromarray(shades.clip(0, 255).astype(np.uint8))
+    pixels = np.asarray(smooth.resize(size, Image.Resampling.BICUBIC))
+    grain = rng.normal(0, max(rng.uniform(-8, 8), 0), (size[1], size[0], 1))
+    return np.asarray((pixels + grain).clip(0, 255), np.uint8)
 
 
 def write_crowds(

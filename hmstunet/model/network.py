@@ -112,7 +112,7 @@ class HMSTUNet(nn.Module):
         self.stages = nn.ModuleList(stages)
         self.decoder = DecoderFPN([stage.out_channels for stage in stages], decoder_width)
         self.head = DensityHead(decoder_width)
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     def forward(self, image: Tensor) -> Tensor:
         if image.dim() != 4 or image.shape[1] != 3:

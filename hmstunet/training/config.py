@@ -12,6 +12,14 @@ Schedule = Literal["constant", "cosine"]
 ValidateOn = Literal["held-out", "test", "nothing"]
 
 _LARGE_PHOTOS = {"crop": 512, "min_side": 512, "max_side": 2048}
+_SHORT_RUN = {
+    "schedule": "cosine",
+    "clip": 1e3,
+    "average": 0.998,
+    "rescale": 1.3,
+    "jitter": 0.25,
+    "blank": 0.03,
+}
 RECIPES: dict[str, dict[str, Any]] = {
     "sha": {"crop": 256, "weight_decay": 5e-3},
     "shb": {"crop": 512, "weight_decay": 5e-3},
@@ -19,10 +27,20 @@ RECIPES: dict[str, dict[str, Any]] = {
     "qnrf": {**_LARGE_PHOTOS, "batch_size": 32},
     "nwpu": {"crop": 384, "min_side": 384, "long_side": 1920},
     "jhu": _LARGE_PHOTOS,
-    "custom": {"epochs": 100, "lr": 1e-4, "warmup_steps": 20, "schedule": "cosine", "clip": 1e3},
+    "quick": {
+        **_SHORT_RUN,
+        "encoder": "convnext_atto.d2_in1k",
+        "epochs": 120,
+        "lr": 6e-4,
+        "encoder_lr": 2e-4,
+        "warmup_steps": 100,
+        "weight_decay": 0.05,
+        "drop_test_copies": True,
+    },
+    "custom": {**_SHORT_RUN, "epochs": 100, "lr": 1e-4, "warmup_steps": 20},
 }
 _MINIMA = {
-    **dict.fromkeys(("epochs", "max_steps", "batch_size", "accumulate", "val_every"), 1),
+    **dict.fromkeys(("epochs", "max_steps", "batch_size", "accumulate", "val_every", "rescale"), 1),
     **dict.fromkeys(("encoder_lr", "weight_decay", "warmup_steps", "clip", "seed"), 0),
     **dict.fromkeys(("transport_weight", "variation_weight"), 0),
     **dict.fromkeys(("min_side", "max_side", "long_side"), 0),
@@ -52,6 +70,10 @@ class TrainConfig:
     long_side: int = 0
     label_frame: Literal["auto", "upright", "stored"] = "auto"
     fold: int | None = None
+    drop_test_copies: bool = False
+    rescale: float = 1.0
+    jitter: float = 0.0
+    blank: float = 0.0
     seed: int = 0
     # The optimiser and the loss
     epochs: int | None = 1000
@@ -62,6 +84,7 @@ class TrainConfig:
     warmup_steps: int = 0
     schedule: Schedule = "constant"
     clip: float = 0.0
+    average: float = 0.0
     transport_weight: float = 0.1
     variation_weight: float = 0.1
     # Validation
@@ -83,6 +106,9 @@ class TrainConfig:
             value = getattr(self, name)
             if value is not None and not least <= value < math.inf:
                 raise InputError(f"{flag(name)} must be at least {least}, got {value}")
+        for name in ("jitter", "blank", "average"):
+            if not 0 <= (value := getattr(self, name)) < 1:
+                raise InputError(f"{flag(name)} must be at least 0 and under 1, got {value}")
         if not 0 < self.lr < math.inf:
             raise InputError(f"--lr must be more than 0, got {self.lr}")
         if self.crop < 64 or self.crop % 8:

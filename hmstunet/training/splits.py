@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from hmstunet.console import log
+from hmstunet.data.copies import without_copies
 from hmstunet.data.dataset import Dataset, Sample
 from hmstunet.data.layouts import FOLDS
 from hmstunet.errors import InputError
@@ -34,6 +35,8 @@ def choose_splits(datasets: Sequence[Dataset], config: TrainConfig) -> Splits:
     splits = Splits([], [], [])
     for dataset in datasets:
         train = _training_photos(dataset, config.fold)
+        if config.drop_test_copies and "test" in dataset.splits:
+            train = _without_test_copies(dataset, train)
         if config.validate_on == "test":
             splits.val.extend(_test_photos(dataset, config.fold))
         elif config.validate_on == "held-out" and "val" in dataset.splits:
@@ -64,6 +67,15 @@ def _training_photos(dataset: Dataset, fold: int | None) -> list[Sample]:
         return dataset.samples("all")
     names = [f"fold{other}" for other in FOLDS if other != fold]
     return [sample for name in names for sample in dataset.samples(name)]
+
+
+def _without_test_copies(dataset: Dataset, train: list[Sample]) -> list[Sample]:
+    kept = without_copies(train, dataset.splits["test"])
+    if not kept:
+        raise InputError(f"{dataset.root}: every training photo is also in the test split")
+    if names := [sample.path.name for sample in train if sample not in kept]:
+        log.info(f"leaving out training photos that are also test photos: {', '.join(names)}")
+    return kept
 
 
 def _test_photos(dataset: Dataset, fold: int | None) -> list[Sample]:

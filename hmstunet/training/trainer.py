@@ -24,6 +24,7 @@ from torch.nn.parallel import DistributedDataParallel
 from hmstunet import checkpoint
 from hmstunet.checkpoint import Header, History
 from hmstunet.console import log, progress_bar
+from hmstunet.data.augment import Augmentation
 from hmstunet.data.cache import cache_samples, default_cache_dir
 from hmstunet.data.images import Resize, open_image
 from hmstunet.data.loader import CropLoader
@@ -34,6 +35,7 @@ from hmstunet.inference.evaluate import Scores, count_samples
 from hmstunet.inference.pictures import heat_map
 from hmstunet.loss import DMCountLoss
 from hmstunet.model import HMSTUNet
+from hmstunet.training.average import WeightAverage
 from hmstunet.training.config import TrainConfig
 from hmstunet.training.folder import RunFolder
 from hmstunet.training.monitor import Board, Monitor
@@ -59,7 +61,8 @@ class Trainer:
         resize = Resize(config.min_side, config.max_side, config.long_side)
         cache_dir = config.cache_dir or default_cache_dir()
         samples = cache_samples(splits.train, resize, config.crop, cache_dir)
-        self.loader = CropLoader(samples, config.crop, config.batch_size, config.seed)
+        augmentation = Augmentation(config.rescale, config.jitter, config.blank)
+        self.loader = CropLoader(samples, config.crop, config.batch_size, config.seed, augmentation)
         self.total_steps = config.total_steps(self.loader.steps_per_epoch)
         self.val_every = config.val_every or self._affordable_val_every(resize)
         earlier = checkpoint.load_header(config.weights).history if config.weights else History()
@@ -69,7 +72,9 @@ class Trainer:
             validated_on=[sample.fingerprint for sample in splits.val],
         )
         self.header = Header(model.config, config.crop, resize, history)
-        self.counter = CrowdCounter(model, tile=config.crop, resize=resize)
+        self.average = WeightAverage(model, config.average) if config.average else None
+        self.candidate = self.average.model if self.average else model  # for best.safetensors
+        self.counter = CrowdCounter(self.candidate, tile=config.crop, resize=resize)
 
         self.optimizer = make_optimizer(
             model, config.lr, encoder_lr=config.encoder_lr, weight_decay=config.weight_decay
@@ -113,6 +118,8 @@ class Trainer:
                 self._prepare_step()
                 self.monitor.pending.append(self.train_step(*batch))
                 self.step += 1
+                if self.average:
+                    self.average.update(self.step)
                 bar.advance(task)
                 self._after_step()
 
@@ -194,9 +201,9 @@ class Trainer:
         due = finished or time.monotonic() - self.saved_at >= _SAVE_INTERVAL
         if scores and scores.mae < self.best_mae:
             self.best_mae = scores.mae
-            checkpoint.save_checkpoint(self.folder.best, self.model, self._header(scores.mae))
+            checkpoint.save_checkpoint(self.folder.best, self.candidate, self._header(scores.mae))
         elif due and not self.splits.val:
-            checkpoint.save_checkpoint(self.folder.best, self.model, self._header())
+            checkpoint.save_checkpoint(self.folder.best, self.candidate, self._header())
         if due:
             self._save_last()
 
@@ -205,7 +212,7 @@ class Trainer:
         return replace(self.header, history=history)
 
     def _save_last(self) -> None:
-        state = self.monitor.state()
+        state = self.monitor.state() | (self.average.state() if self.average else {})
         for name, parameter in self.model.named_parameters():
             for key, value in self.optimizer.state.get(parameter, {}).items():
                 state[f"optimizer/{name}/{key}"] = value
@@ -218,6 +225,8 @@ class Trainer:
             raise InputError(f"{self.folder.last}: holds weights, but no training state to resume")
         self.step = checkpoint.load_header(self.folder.last).history.step
         self.monitor.load_state(state, self.train_step.device)
+        if self.average:
+            self.average.load_state(state)
         for name, parameter in self.model.named_parameters():
             if (prefix := f"optimizer/{name}/") + "step" in state:
                 # The fused update walks memory, so the moments need their parameter's layout.

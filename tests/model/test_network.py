@@ -49,7 +49,7 @@ def test_the_last_row_and_column_are_seen(small):
 
 @pytest.mark.parametrize("kernel_size", [1, 3])
 def test_a_fused_step_gives_the_references_loss_and_gradients(small, target, kernel_size):
-    # Emulated launches are slow, so one case has every block and the other only the one it is about.
+    # Emulated launches are slow, so one case has every block and the other only its own.
     options = {"mdca_kernel_size": kernel_size}
     if target.emulated and kernel_size == 3:
         options |= {"msvit_strides": (), "dcab_strides": (8,)}
