@@ -18,7 +18,7 @@ setup(
     # `kernels` is a folder and no package, so that PyPI's `kernels` stays importable.
     packages=find_packages(include=["hmstunet", "hmstunet.*"]) + find_packages("kernels"),
     package_dir={"hmstunet": "hmstunet", "hmstunet_kernels": "kernels/hmstunet_kernels"},
-    package_data={"": ["py.typed"]},
+    package_data={"": ["py.typed"], "hmstunet": ["weights/*"]},
     ext_modules=[Extension("hmstunet_kernels._native", [])] if sys.platform == "linux" else [],
     cmdclass={"build_ext": BuildWithNinja},
 )

@@ -1,0 +1,1 @@
+"""Our kernels and training step, timed beside the alternatives. See docs/performance.md."""

@@ -1,6 +1,6 @@
 """`hmstunet predict --out` on one photo with its start-up, on a folder and on a video.
 
-The encoder is the smallest that we train, which leaves the network the least share of the time.
+The shipped model is small, which leaves the network the least share of the time.
 """
 
 import subprocess
@@ -12,14 +12,12 @@ import pytest
 import torch
 from PIL import Image
 
-from hmstunet import CrowdCounter, HMSTUNet
-from hmstunet.checkpoint import Header, save_checkpoint
+from hmstunet import CrowdCounter
 from hmstunet.data.synthetic import draw_crowd
 from hmstunet.inference.predict import Predictor
 from tests.toys import write_video
 
-pytestmark = pytest.mark.benchmark(group="predict")
-PHOTOS, FRAMES = 12, 12
+PHOTOS, FRAMES = 8, 8
 
 
 def photo(size, seed):
@@ -30,13 +28,6 @@ def photo(size, seed):
 
 
 @pytest.fixture(scope="module")
-def weights(tmp_path_factory):
-    model, path = HMSTUNet("convnext_atto"), tmp_path_factory.mktemp("weights") / "a.safetensors"
-    save_checkpoint(path, model, Header(model.config, tile=256))
-    return path
-
-
-@pytest.fixture(scope="module")
 def photos(tmp_path_factory):
     folder = tmp_path_factory.mktemp("photos")
     for seed in range(PHOTOS):
@@ -44,9 +35,9 @@ def photos(tmp_path_factory):
     return folder
 
 
-def time_predictor(benchmark, weights, path, items, **options):
-    """Notes the items counted in a second, and the share of the time spent in the network."""
-    counter, results, marks, shares = CrowdCounter.load(weights), [], [], []
+def time_predictor(measure, name, path, items, **options):
+    """Also notes the share of the time that is spent in the network."""
+    counter, marks, shares = CrowdCounter.load(), [], []
 
     def mark(*_):
         if counter.device.type == "cuda":
@@ -57,30 +48,37 @@ def time_predictor(benchmark, weights, path, items, **options):
     counter.model.register_forward_hook(mark)
 
     def predict():
-        results.clear(), marks.clear()
-        start = time.perf_counter()
+        marks.clear()
+        results, start = [], time.perf_counter()
         Predictor(counter, results.append, **options).run([path])
         shares.append((sum(marks[1::2]) - sum(marks[::2])) / (time.perf_counter() - start))
+        return results
 
-    benchmark.pedantic(predict, rounds=2, warmup_rounds=1)
-    assert len(results) == items
-    if benchmark.stats:
-        benchmark.extra_info["images_per_second"] = round(items / benchmark.stats["median"], 2)
-        benchmark.extra_info["network_share"] = round(float(np.median(shares[1:])), 3)
+    def check(results):
+        assert len(results) == items
 
+    def notes():
+        return {"network_share": round(float(np.median(shares[2:])), 3)}
 
-def test_one_photo_with_start_up(benchmark, weights, photos, tmp_path):
-    command = [sys.executable, "-m", "hmstunet", "predict", photos / "0.jpg"]
-    command += ["--weights", weights, "--out", tmp_path]
-    benchmark.pedantic(subprocess.run, (command,), {"check": True}, rounds=3)
-    assert (tmp_path / "0.heatmap.jpg").exists()
+    measure("predict", lambda: predict, check, notes=notes, input=name, items=items)
 
 
-def test_folder(benchmark, weights, photos, tmp_path):
-    time_predictor(benchmark, weights, photos, PHOTOS, out=tmp_path)
+def test_one_photo_with_start_up(measure, photos, tmp_path):
+    command = [sys.executable, "-m", "hmstunet", "predict", photos / "0.jpg", "--out", tmp_path]
+
+    def check(process):
+        assert process.returncode == 0 and (tmp_path / "0.heatmap.jpg").exists()
+
+    name = "one 1024 x 768 photo, with start-up"
+    measure("predict", lambda: lambda: subprocess.run(command), check, input=name, items=1)
 
 
-def test_video(benchmark, weights, tmp_path):
+def test_folder(measure, photos, tmp_path):
+    time_predictor(measure, "a folder of 1024 x 768 photos", photos, PHOTOS, out=tmp_path)
+
+
+def test_video(measure, tmp_path):
     pytest.importorskip("cv2")
     video = write_video(tmp_path / "a.mp4", [photo((1280, 720), seed) for seed in range(FRAMES)])
-    time_predictor(benchmark, weights, video, FRAMES, out=tmp_path, heatmap_video=True)
+    name = "a 1280 x 720 video, with its heat map"
+    time_predictor(measure, name, video, FRAMES, out=tmp_path, heatmap_video=True)

@@ -23,6 +23,7 @@ from hmstunet.model import HMSTUNet, ModelConfig
 from hmstunet_kernels import Backend
 
 FORMAT_VERSION = 1
+SHIPPED = Path(__file__).with_name("weights") / "atto.safetensors"  # see docs/model-card.md
 _KEY = "hmstunet"  # one metadata entry: safetensors writes several in no fixed order
 _STATE = "state/"  # the prefix of tensors that only a resumed run needs
 
@@ -87,13 +88,8 @@ def load_state(path: Path) -> dict[str, torch.Tensor]:
 def load_model(
     path: str | os.PathLike[str] | None, backend: Backend = "auto", *, checkpointing: bool = False
 ) -> tuple[HMSTUNet, Header]:
-    """The model of a checkpoint, on the CPU. Nothing is downloaded or unpickled."""
-    if path is None:
-        raise InputError(
-            "no weights were given, and none ship with this release: "
-            "pass --weights RUN/best.safetensors from a run of `hmstunet train`"
-        )
-    path = Path(path)
+    """A checkpoint's model, or the shipped one, on the CPU. Nothing is downloaded or unpickled."""
+    path = SHIPPED if path is None else Path(path)
     header = load_header(path)
     try:
         with torch.random.fork_rng(devices=[]):
@@ -106,6 +102,8 @@ def load_model(
 
 def _read(path: Path, *, state: bool | None) -> tuple[Header, dict[str, torch.Tensor]]:
     """The header, with the state's tensors (True), the weights (False) or neither (None)."""
+    if path == Path("shipped") and not path.is_file():
+        path = SHIPPED
     if path.is_dir():
         raise InputError(f"{path}: is a folder; name a file, such as {path / 'best.safetensors'}")
     if not path.exists():

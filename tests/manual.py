@@ -4,9 +4,11 @@ import re
 import shlex
 from pathlib import Path
 
+ROOT = Path(__file__).parents[1]
+
 
 def page(name):
-    return (Path(__file__).parents[1] / "docs" / f"{name}.md").read_text(encoding="utf-8")
+    return (ROOT / "docs" / f"{name}.md").read_text(encoding="utf-8")
 
 
 def blocks(name, language):

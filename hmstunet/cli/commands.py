@@ -144,11 +144,16 @@ def check_data(
 
 
 def export(
-    out: Annotated[Path, Option(help="The .onnx file to write.")], weights: Weights = None
+    out: Annotated[Path, Option(help="The .onnx file, or a .safetensors one for fp16 weights.")],
+    weights: Weights = None,
 ) -> None:
     """Export a model to ONNX, and check it against PyTorch."""
-    from hmstunet.inference.export import export_onnx
+    from hmstunet.inference.export import export_half, export_onnx
 
+    if out.suffix.lower() == ".safetensors":
+        export_half(weights, out)
+        print(f"{out}: {out.stat().st_size / 1e6:.1f} MB")
+        return
     error = export_onnx(weights, out)
     print(f"{out}: onnxruntime matches PyTorch to {error:.1e} on two other sizes")
 

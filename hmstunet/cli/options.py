@@ -9,7 +9,9 @@ from typer import Argument, Option
 Data = Annotated[
     Path, Argument(help="A public data set as downloaded, or a folder of labelled photos.")
 ]
-Weights = Annotated[Path | None, Option(help="A checkpoint, such as RUN/best.safetensors.")]
+Weights = Annotated[
+    Path | None, Option(help="A checkpoint, such as RUN/best.safetensors.", show_default="shipped")
+]
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
 Backend = Annotated[
     Literal["auto", "fused", "reference"],

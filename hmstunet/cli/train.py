@@ -39,7 +39,7 @@ def train(
     encoder: Annotated[Text, _model("A timm model. Default: convnext_small.fb_in1k.")] = None,
     pretrained: Annotated[bool, _model("Download the encoder's weights (the default).")] = True,
     encoder_weights: Annotated[File, _model("A local file of the encoder's weights.")] = None,
-    weights: Annotated[File, _model("A checkpoint to fine-tune.")] = None,
+    weights: Annotated[File, _model("A checkpoint to fine-tune, or the word shipped.")] = None,
     msvit_strides: Annotated[Text, _model("Where MSViT is on: 8,16,32, fewer, or none.")] = None,
     dcab_strides: Annotated[Text, _model("Where DCAB is on: 8,16,32, fewer, or none.")] = None,
     mdca_kernel_size: Annotated[Int, _model("The dynamic kernels' size: 1 or 3.")] = None,

@@ -1,4 +1,4 @@
-"""ONNX export, checked against PyTorch before the file appears."""
+"""A model for use elsewhere: ONNX, checked against PyTorch before the file appears, or fp16."""
 
 import json
 import logging
@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from hmstunet.checkpoint import load_model
+from hmstunet.checkpoint import load_model, save_checkpoint
 from hmstunet.console import log
 from hmstunet.errors import HMSTUNetError, InputError
 from hmstunet.files import replacing
@@ -24,10 +24,18 @@ _CHECKED_SHAPES = ((1, 3, 256, 320), (3, 3, 75, 29))
 _TOLERANCE = 1e-3  # of the map's largest value
 
 
+def export_half(weights: Path | None, out: Path) -> None:
+    """Write a checkpoint of half the size, with no training state. It loads into fp32."""
+    if out.exists():
+        raise InputError(f"{out}: exists, and fp16 weights would be less than it holds")
+    model, header = load_model(weights)
+    save_checkpoint(out, model.half(), header)
+
+
 def export_onnx(weights: Path | None, out: Path) -> float:
     """Write `image [B, 3, H, W] -> density [B, 1, h, w]`. Returns the largest relative error."""
     if out.suffix.lower() != ".onnx":
-        raise InputError(f"{out}: the name must end in .onnx")
+        raise InputError(f"{out}: the name must end in .onnx, or in .safetensors for fp16 weights")
     if not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
         raise InputError("export needs ONNX's packages: pip install 'hmstunet[export]'")
     from onnxscript import optimizer

@@ -28,12 +28,13 @@ def test_the_training_and_data_pages(cli, crowds, workspace):
     layouts.qnrf(workspace / "UCF-QNRF")
     layouts.nwpu(workspace / "NWPU-Crowd")
     shutil.copytree(crowds, "my-photos")
-    commands = manual.commands("training") + manual.commands("data")
+    commands = [*map(manual.commands, ("training", "data", "model-card"))]
+    commands = [command for page in commands for command in page]
     assert len(commands) > 10
     for command in commands:
         if command[0] == "train":
             shutil.rmtree(command[command.index("--out") + 1], ignore_errors=True)
-            command += TINY_FLAGS + QUICK
+            command += QUICK + (["--crop", "64"] if "shipped" in command else TINY_FLAGS)
         cli(*command).succeeded()
 
 
@@ -64,10 +65,8 @@ def test_the_table_on_the_data_page(workspace):
     assert [sample.heads for sample in open_dataset(workspace).samples("all")] == [0, 2]
 
 
-def test_the_counting_page(cli, weights, workspace, capsys):
+def test_the_counting_page(cli, workspace, capsys):
     pytest.importorskip("cv2")
-    (workspace / "run").mkdir()
-    shutil.copy(weights, "run/best.safetensors")
     save_photo(workspace / "photo.jpg"), save_photo(workspace / "more-photos/photo.jpg")
     Image.new("1", (150, 100), 1).save("gate.png")
     labelme(workspace, [("stage", "rectangle", [(0, 0), (50, 50)])], (150, 100))
@@ -79,6 +78,26 @@ def test_the_counting_page(cli, weights, workspace, capsys):
     for name in re.findall(r"^\| `(\S+\.\w+)` \|", manual.page("inference"), re.MULTILINE):
         assert (workspace / "results" / name).exists()
 
-    count = cli("predict", "photo.jpg", "--weights", weights, "--json").json["count"]
+    count = cli("predict", "photo.jpg", "--json").json["count"]
     exec(manual.blocks("inference", "python")[0], {})
     assert capsys.readouterr().out == f"{count} (13, 19)\n"
+
+
+@pytest.mark.parametrize("page", ["kernels", "architecture", "../README"])
+def test_the_python_examples_compute_something(page):
+    examples = manual.blocks(page, "python")
+    assert examples
+    for example in examples:
+        exec(example, names := {})
+        result = names.get("y", names.get("density"))
+        assert result.numel() and result.isfinite().all()
+
+
+def test_every_link_leads_somewhere():
+    for path in [manual.ROOT / "README.md", *manual.ROOT.glob("docs/*.md")]:
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", path.read_text()):
+            target = path.parent / (file or path.name)
+            assert target.exists(), (path, file)
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+                assert anchor in [title.lower().replace(" ", "-") for title in titles], (path, anchor)

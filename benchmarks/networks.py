@@ -1,0 +1,111 @@
+"""The network and the training step as each rival builds them, from the same weights."""
+
+from collections.abc import Callable
+from typing import Any
+
+import timm
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from benchmarks import published, rivals
+from benchmarks.timing import DEVICE
+from hmstunet import DMCountLoss, HMSTUNet
+from hmstunet.data.loader import Batch, Normalize
+from hmstunet.model import ModelConfig
+from hmstunet.training.step import TrainStep, make_optimizer
+from hmstunet_kernels import DilatedAttention, DynamicConv2d
+
+# Each rival's arguments to HMSTUNet. The first three then lose its lean blocks.
+OPTIONS: dict[str, dict[str, Any]] = {
+    "published": {"backend": "reference"},
+    "eager": {"backend": "reference"},
+    "compiled": {"backend": "reference"},
+    "reference": {"backend": "reference"},
+    "fused": {},
+    "checkpointing": {"checkpointing": True},
+}
+PLAIN = ("published", "eager", "compiled")
+
+
+class _UnfoldAttention(DilatedAttention):
+    def forward(self, x: Tensor) -> Tensor:
+        qkv = F.conv2d(x.permute(0, 3, 1, 2), self.qkv.weight[..., None, None], self.qkv.bias)
+        return self.proj(published.unfold_attention(qkv.contiguous()))
+
+
+class _GroupedConv(DynamicConv2d):
+    def forward(self, x: Tensor) -> Tensor:
+        return published.grouped_dynamic_conv(x, *self.operands(x))
+
+
+class _ChannelsFirst(HMSTUNet):
+    def forward(self, image: Tensor) -> Tensor:
+        features = zip(self.stages, self.encoder(image.contiguous()), strict=True)
+        return self.head(self.decoder([stage(x) for stage, x in features]))
+
+
+def network(rival: str, encoder: str = ModelConfig.encoder) -> HMSTUNet:
+    torch.manual_seed(0)
+    model = HMSTUNet(encoder, **OPTIONS[rival])
+    if rival in PLAIN:
+        backbone = timm.create_model(encoder, features_only=True, out_indices=(1, 2, 3))
+        backbone.load_state_dict(model.encoder.backbone.state_dict())
+        model.encoder.backbone = backbone
+        # A subclass changes `forward` alone, so swapping it in keeps the weights.
+        swaps: dict[type, type] = {DilatedAttention: DilatedAttention}
+        layout = torch.channels_last
+        if rival == "published":
+            swaps = {
+                DilatedAttention: _UnfoldAttention,
+                DynamicConv2d: _GroupedConv,
+                HMSTUNet: _ChannelsFirst,
+            }
+            layout = torch.contiguous_format
+        for module in model.modules():
+            for kind, subclass in swaps.items():
+                if isinstance(module, kind):
+                    module.__class__ = subclass
+        model.to(memory_format=layout)
+    return model.to(DEVICE)
+
+
+def uses_bf16(rival: str, dtype: torch.dtype) -> bool:
+    return dtype == torch.bfloat16 and rival != "published"
+
+
+def loss_of(rival: str, longest: int) -> DMCountLoss:
+    if rival in ("fused", "checkpointing"):
+        return DMCountLoss()
+    return rivals.RivalLoss(rivals.solver(rival, longest))
+
+
+def optimizer_of(rival: str, model: HMSTUNet) -> torch.optim.Optimizer:
+    if rival == "published":
+        return torch.optim.AdamW(model.parameters(), lr=1e-5)
+    return make_optimizer(model, 1e-5)
+
+
+def training_step(
+    rival: str, model: HMSTUNet, dtype: torch.dtype, longest: int
+) -> Callable[[Batch], Tensor]:
+    """A function that takes one step on a batch from the loader, and returns its loss."""
+    loss, optimizer = loss_of(rival, longest), optimizer_of(rival, model)
+    bf16 = uses_bf16(rival, dtype)
+    if rival not in PLAIN:
+        step = TrainStep(model, loss, optimizer, precision="bf16" if bf16 else "fp32")
+        return lambda batch: step(batch)[0]
+    forward: nn.Module = rivals.compiled(model) if rival == "compiled" else model
+    normalize = Normalize(DEVICE)
+
+    def plain_step(batch: Batch) -> Tensor:
+        images, points, offsets = batch.to(DEVICE)
+        optimizer.zero_grad()
+        with torch.autocast(DEVICE.type, torch.bfloat16, bf16):
+            density = forward(normalize(images))
+        total: Tensor = loss(density, points, offsets).total
+        total.backward()
+        optimizer.step()
+        return total.detach()
+
+    return plain_step

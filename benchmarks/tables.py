@@ -1,0 +1,258 @@
+"""Markdown tables of benchmark rows."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from statistics import geometric_mean
+
+from benchmarks.results import KEY, Row
+
+NAMES = {
+    "fused": "Ours",
+    "checkpointing": "Ours, checkpointing",
+    "published": "Published form",
+    "eager": "Plain, eager",
+    "reference": "Reference",
+    "compiled": "torch.compile",
+    "flex": "FlexAttention",
+}
+OPS = {
+    "attention": "Attention",
+    "sinkhorn": "Sinkhorn",
+    "loss": "Whole loss",
+    "depthwise": "Depthwise 7 x 7 + LayerNorm",
+    **{f"aggregation_{k}x{k}": f"Aggregation, {k} x {k}" for k in (1, 3)},
+    **{f"dynamic_conv_{k}x{k}": f"Dynamic convolution, {k} x {k}" for k in (1, 3)},
+}
+Case = dict[str, Row]  # One thing's rows, by rival.
+
+
+def table(header: Sequence[str], lines: Iterable[Sequence[object]]) -> str:
+    body = ["| " + " | ".join(map(str, line)) + " |" for line in lines]
+    rule = "|" + "---|" * len(header)
+    return "\n".join(["| " + " | ".join(header) + " |", rule, *body]) if body else ""
+
+
+def cases(rows: Iterable[Row], op: str) -> list[Case]:
+    """An op's cases in which ours was timed, from small to large."""
+    found: dict[tuple[object, ...], Case] = defaultdict(dict)
+    for row in rows:
+        if row["op"] == op:
+            found[tuple(row.get(name) for name in KEY[:-1])][row["rival"]] = row
+
+    def order(case: Case) -> tuple[object, ...]:
+        ours = case["fused"]
+        batch, height, width = map(int, ours["input"].split("x"))
+        return ours.get("dtype"), ours.get("passes"), height * width, batch, ours.get("stride")
+
+    return sorted(
+        (case for case in found.values() if "seconds" in case.get("fused", {})), key=order
+    )
+
+
+def speed_up(case: Case, rival: str = "best") -> float | None:
+    """A rival's time over ours. The best is the fastest that is not ours."""
+    names = set(case) - {"fused", "checkpointing"} if rival == "best" else {rival} & set(case)
+    times = [case[name]["seconds"] for name in names if "seconds" in case[name]]
+    return min(times) / case["fused"]["seconds"] if times else None
+
+
+def times(ratio: float | None) -> str:
+    return "" if ratio is None else f"{ratio:.{0 if ratio >= 20 else 1 if ratio >= 3 else 2}f}x"
+
+
+def figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def _milliseconds(row: Row) -> str:
+    return "out of memory" if row.get("out_of_memory") else figure(1e3 * row["seconds"])
+
+
+def _mebibytes(row: Row) -> str:
+    return figure(row.get("reserved_bytes", row["peak_bytes"]) / 2**20) if "seconds" in row else ""
+
+
+def _label(row: Row) -> str:
+    stride = f", stride {row['stride']}" if "stride" in row else ""
+    return row["input"].replace("x", " x ") + stride
+
+
+def training_cases(rows: Sequence[Row], op: str) -> list[Case]:
+    """Forward and backward at 512 px and up, in the dtype that training uses on the device."""
+    chosen = []
+    for case in cases(rows, op):
+        ours = case["fused"]
+        dtype = "bfloat16" if ours["run"]["device"] == "cuda" else "float32"
+        large = int(ours["input"].split("x")[1]) >= 512
+        if large and ours["passes"] == "both" and ours.get("dtype", dtype) == dtype:
+            chosen.append(case)
+    return chosen
+
+
+def summary(rows: Sequence[Row]) -> str:
+    lines = []
+    for op, name in OPS.items():
+        chosen = training_cases(rows, op)
+        published, best = (
+            [ratio for case in chosen if (ratio := speed_up(case, rival))]
+            for rival in ("published", "best")
+        )
+        if best:
+            means = [times(geometric_mean(r)) if r else "" for r in (published, best)]
+            lines.append([name, *means, times(min(best)), len(best)])
+    header = ["Forward + backward", "vs published form", "vs best rival", "Worst shape", "Shapes"]
+    return table(header, lines)
+
+
+def op_tables(rows: Sequence[Row], op: str) -> str:
+    """Every case of an op: a table for each dtype and kind of pass."""
+    parts = []
+    for (dtype, passes), group in itertools.groupby(
+        cases(rows, op), lambda case: (case["fused"].get("dtype"), case["fused"].get("passes"))
+    ):
+        chosen = list(group)
+        rivals = [name for name in NAMES if any(name in case for case in chosen)]
+        header = ["Input", *(f"{NAMES[name]}, ms" for name in rivals), "vs best rival"]
+        lines = []
+        for case in chosen:
+            ours, others = case["fused"], [r for name, r in case.items() if name != "fused"]
+            others = sorted((r for r in others if "seconds" in r), key=lambda r: r["peak_bytes"])
+            share = ours.get("share_of_copy")
+            lines.append(
+                [
+                    _label(ours),
+                    *(_milliseconds(case[name]) if name in case else "" for name in rivals),
+                    times(speed_up(case)),
+                    f"{share * ours['run']['copy_gb_per_second']:.1f} ({share:.0%})"
+                    if share
+                    else "",
+                    " / ".join(map(_mebibytes, [ours, *others[:1]])),
+                ]
+            )
+        header += ["GB/s (of a copy)", "Peak MiB: ours / leanest rival"]
+        title = "Forward" if passes == "forward" else "Forward + backward"
+        parts += [f"{title}, {dtype or 'float32'}:", table(header, lines)]
+    return "\n\n".join(parts)
+
+
+def model_table(rows: Sequence[Row], op: str) -> str:
+    """A line for each rival of the training step, or of inference."""
+    lines = []
+    for case in cases(rows, op):
+        for name in filter(case.__contains__, NAMES):
+            row, cells = case[name], ["out of memory", "", "", "", ""]
+            if "seconds" in row:
+                batch, height, width = map(int, row["input"].split("x"))
+                cells = [
+                    figure(batch / row["seconds"]),
+                    times(speed_up(case, name)),
+                    figure(1e9 * row["seconds"] / (batch * height * width)),
+                    _mebibytes(row),
+                    figure(row["first_call_seconds"]),
+                ]
+            lines.append([f"{_label(row)}, {row['dtype']}", NAMES[name], *cells])
+    header = ["Input", "Build", "Images/s", "Ours is", "ns/pixel", "Peak MiB", "Start-up, s"]
+    return table(header, lines)
+
+
+def step_summary(rows: Sequence[Row]) -> str:
+    lines = [
+        [_label(case["fused"]), *(times(speed_up(case, r)) for r in ("published", "best"))]
+        for case in cases(rows, "step")
+        if speed_up(case)
+    ]
+    return table(["Whole training step", "vs published form", "vs best rival"], lines)
+
+
+def parts_table(rows: Sequence[Row]) -> str:
+    lines = []
+    for op in dict.fromkeys(row["op"] for row in rows if row["op"].startswith("part_")):
+        for case in cases(rows, op):
+            if "published" in case:
+                ours, theirs = case["fused"], case["published"]
+                name = f"{op.removeprefix('part_')}, {_label(ours)}"
+                cells = map(_milliseconds, (ours, theirs))
+                lines.append([name, *cells, times(speed_up(case, "published"))])
+    return table(["Part", "Ours, ms", "Published form, ms", "Ours is"], lines)
+
+
+def memory_table(rows: Sequence[Row]) -> str:
+    saved = {row["rival"]: row["saved_bytes"] for row in rows if row["op"] == "saved"}
+    sides = {row["rival"]: row["side"] for row in rows if row["op"] == "largest_crop"}
+    lines = [
+        [NAMES[name], figure(size / 2 / 2**20), f"{size / saved['published']:.0%}"]
+        + [sides.get(name, "")] * bool(sides)
+        for name, size in saved.items()
+        if "published" in saved
+    ]
+    header = ["Build", "MiB saved for backward, per 512 px crop in fp32", "Share"]
+    return table(header + ["Largest crop, px"] * bool(sides), lines)
+
+
+def scaling_table(rows: Sequence[Row]) -> str:
+    kernels: dict[str, dict[str, float]] = defaultdict(dict)
+    for row in rows:
+        if row["op"] == "scaling" and "seconds" in row:
+            kernels[row["input"]][row["rival"]] = row["seconds"]
+    lines = [
+        [name, figure(1e3 * t["usual"])]
+        + [
+            times(t[other] / t["usual"]) if other in t else ""
+            for other in ("one thread", "ten times")
+        ]
+        for name, t in kernels.items()
+        if "usual" in t
+    ]
+    return table(["Kernel", "8 crops of 512 px, ms", "On one thread", "Ten times the work"], lines)
+
+
+def application_table(rows: Sequence[Row]) -> str:
+    lines = [
+        [
+            f"{row['op']}: {row['input']}",
+            figure(row["items"] / row["seconds"]),
+            figure(1e3 * row["seconds"] / row["items"]),
+            f"{row['network_share']:.0%}" if "network_share" in row else "",
+        ]
+        for row in rows
+        if row["op"] in ("loader", "predict") and "seconds" in row
+    ]
+    return table(["", "Images/s", "ms each", "Share in the network"], lines)
+
+
+def sweep_table(rows: Sequence[Row]) -> str:
+    groups: dict[str, list[Row]] = defaultdict(list)
+    for row in rows:
+        if row["op"].startswith("sweep_") and "seconds" in row:
+            groups[f"{row['op'][6:]}, {_label(row)} {row.get('passes', '')}"].append(row)
+    lines = []
+    for name, group in groups.items():
+        group.sort(key=lambda row: row["seconds"])
+        lines.append([name, "; ".join(f"{row['rival']}: {_milliseconds(row)}" for row in group)])
+    return table(["Kernel", "Settings and ms, fastest first"], lines)
+
+
+def machine_code_table(rows: Sequence[Row]) -> str:
+    """The range over the bf16 builds of each kernel, for each architecture."""
+    groups: dict[tuple[str, int], list[Row]] = defaultdict(list)
+    for row in rows:
+        if "bfloat16" in row.get("case", "bfloat16"):
+            groups[row["kernel"].partition("<")[0], row["architecture"]].append(row)
+
+    def span(values: Iterable[float | None]) -> str:
+        ends = sorted({round(value) for value in values if value is not None})
+        return "-".join(map(str, ends[:1] + ends[1:][-1:]))
+
+    lines = [
+        [
+            f"`{kernel.removesuffix('_kernel')}`, sm_{architecture}",
+            *(span(row.get(key) for row in group) for key in ("registers", "stack_bytes")),
+            span(row["resident_warps"] for row in group),
+            span(100 * row["wide_loads"] / max(row["loads"], 1) for row in group),
+            span(row.get("per_element") for row in group),
+        ]
+        for (kernel, architecture), group in sorted(groups.items())
+    ]
+    header = ["Kernel", "Registers", "Spilled bytes", "Resident warps", "128-bit loads, %"]
+    return table([*header, "Instructions per element"], lines)

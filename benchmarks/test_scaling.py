@@ -1,0 +1,42 @@
+"""How the kernels' time changes with ten times the work, and with one thread."""
+
+import functools
+
+import pytest
+import torch
+
+from benchmarks.calls import call_of, random
+from benchmarks.shapes import ON_GPU, Input, crowd
+from hmstunet_kernels import depthwise_conv_norm, dilated_attention_packed, sinkhorn
+
+
+def attention(size):
+    qkv, grad_out = random(*size.at(8), 3, 12, 16), random(*size.at(8), 12, 16)
+    return call_of(dilated_attention_packed, [qkv], grad_out, "both")
+
+
+def depthwise(size):
+    x, grad_out = random(2, *size.at(8), 192)
+    function = functools.partial(depthwise_conv_norm, backend="fused")
+    return call_of(function, [x, random(192, 1, 7, 7), *random(3, 192)], grad_out, "both")
+
+
+def transport(size):
+    points = crowd(size, size.height * size.width // 400)
+    return functools.partial(sinkhorn, random(*size.at(8)).abs(), *points)
+
+
+@pytest.mark.parametrize("rival", ["usual", "one thread", "ten times"])
+@pytest.mark.parametrize("kernel", [attention, depthwise, transport])
+def test_scaling(request, measure, kernel, rival):
+    if rival == "one thread":
+        if ON_GPU:
+            pytest.skip("threads are the CPU's")
+        request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+        torch.set_num_threads(1)
+    size = Input(8, 1280, 2048) if rival == "ten times" else Input(8, 512, 512)
+
+    def check(outputs):
+        assert all(output.isfinite().all() for output in outputs)
+
+    measure("scaling", lambda: kernel(size), check, input=kernel.__name__)
