@@ -1,5 +1,5 @@
-// Dynamic-kernel aggregation: out[b,o,j] = out_gate[b,o] * c[b,j] * sum_n kernel_gate[b,n] * W[n,o,j],
-// where column j is an (input channel, tap) pair and c is the product of their two gates.
+// Dynamic-kernel aggregation: out[b,o,j] = out_gate[b,o] * c[b,j] * sum_n kernel_gate[b,n] *
+// W[n,o,j], where column j is an (input channel, tap) pair and c is the product of their two gates.
 //
 // A block owns a tile of rows and columns, and a thread one span of a row. The thread keeps its
 // part of all n kernels in registers and walks the batch, so W is read once, and its gradient is
@@ -82,9 +82,9 @@ __device__ __forceinline__ int stage(const Layout& p, const Place& at, int64_t f
   __syncthreads();  // Everyone is done with the samples before.
   for (int s = threadIdx.x / kTileColumns; s < samples; s += kThreads / kTileColumns) {
     const int64_t b = first + s;
-    gates.column[s][j] =
-        column < p.columns ? load_element(p.in_gate, b * p.in_channels + channel) * p.spatial(b, tap)
-                           : 0.f;
+    gates.column[s][j] = column < p.columns ? load_element(p.in_gate, b * p.in_channels + channel) *
+                                                  p.spatial(b, tap)
+                                            : 0.f;
     if (j < kTileRows) {
       gates.row[s][j] =
           row < p.out_channels ? load_element(p.out_gate, b * p.out_channels + row) : 0.f;
@@ -174,11 +174,13 @@ __global__ void __launch_bounds__(kThreads)
       }
       // A warp holds two rows. Each adds up half of the span, and hands the other half over.
       const bool upper = lane >= kRowLanes;
-      float* target = &shared.grad_column[s][threadIdx.x / kWarp][at.tile_column + upper * kSpan / 2];
+      float* target =
+          &shared.grad_column[s][threadIdx.x / kWarp][at.tile_column + upper * kSpan / 2];
 #pragma unroll
       for (int i = 0; i < kSpan / 2; ++i) {
         const float low = g[i] * grad_c[i], high = g[i + kSpan / 2] * grad_c[i + kSpan / 2];
-        target[i] = (upper ? high : low) + __shfl_xor_sync(kAllLanes, upper ? low : high, kRowLanes);
+        target[i] =
+            (upper ? high : low) + __shfl_xor_sync(kAllLanes, upper ? low : high, kRowLanes);
       }
     }
     if (!partials) continue;
@@ -210,7 +212,8 @@ __global__ void sum_tiles_kernel(Layout p, float* partials) {
   const int64_t step = column ? p.column_sums() : p.row_sums();
   float sum = 0;
 #pragma unroll 8
-  for (int tile = 0; tile < (column ? p.row_tiles : p.column_tiles); ++tile) sum += total[tile * step];
+  for (int tile = 0; tile < (column ? p.row_tiles : p.column_tiles); ++tile)
+    sum += total[tile * step];
   *total = sum;
 }
 

@@ -32,10 +32,16 @@ struct AttentionTensors {
   Rows out;                     // The forward writes it; in the backward it is the gradient.
   Rows grad_q, grad_k, grad_v;  // Null where no gradient is wanted.
   const void* zeros;            // A pixel's worth of them.
-  float* weights;               // Carries kWeightsPerTap floats from one backward pass to the next.
+  float* weights;               // A thread's ring, if the gradient of k or v is wanted.
+  int64_t ring_pixels;
 };
 
-enum class AttentionPass { kForward, kBackwardQueries, kBackwardKeys };
+enum class AttentionPass { kForward, kBackward };
+
+// How many pixels, counted along the rows, a dilation's taps reach. A multiple of kRangeStep.
+int64_t attention_reach(const AttentionProblem&, int group);
+// The length of a ring that holds that reach on both sides of a run. A power of two.
+int64_t attention_ring_pixels(int64_t reach);
 
 // Runs one pass over a range of pixels. attention_simd.cpp defines one per instruction set.
 using AttentionKernel = void(AttentionPass, const AttentionProblem&, const AttentionTensors&,

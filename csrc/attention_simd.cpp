@@ -5,7 +5,9 @@
 // the map points at a row of zeros, so borders need no code of their own.
 //
 // The backward is two gathers and no scatter, so its bits don't depend on the thread count. The
-// pass over queries saves each tap's weights, and the pass over keys reads them mirrored.
+// pass over queries saves each tap's weights in a ring. The pass over keys follows a few rows
+// behind, while everything is still in cache, and reads them mirrored. A thread computes for itself
+// the weights of the rows just outside its range, and so waits for no other.
 
 #include "attention.h"
 #include "simd.h"
@@ -64,7 +66,7 @@ class Run {
     }
   }
 
-  void backward_queries() const {
+  void backward_queries(bool owned) const {
     Pointers q, grad_out, k[kMaxTaps], v[kMaxTaps];
     locate(x.q, taps() / 2, q), locate(x.out, taps() / 2, grad_out), locate(x.k, k), locate(x.v, v);
     for (int head = first_head; head < end_head; ++head) {
@@ -76,11 +78,11 @@ class Run {
         mean += weights[t] * grads[t];
       }
       for (int t = 0; t < taps(); ++t) grads[t] = weights[t] * (grads[t] - mean) * p.scale;
-      if (x.grad_q.data) weighted_sum(grads, k, head, x.grad_q);
+      if (x.grad_q.data && owned) weighted_sum(grads, k, head, x.grad_q);
       if (!x.weights) continue;
       for (int t = 0; t < taps(); ++t) {
-        store<N>(saved(first / N, head, 0, t), inside[t] ? grads[t] : Lanes{});
-        store<N>(saved(first / N, head, 1, t), inside[t] ? weights[t] : Lanes{});
+        store<N>(saved(first / N, head, 0, t), grads[t]);
+        store<N>(saved(first / N, head, 1, t), weights[t]);
       }
     }
   }
@@ -171,31 +173,30 @@ class Run {
     }
   }
 
-  // The saved weights are [runs, heads, kWeightsPerTap, taps, N].
+  // The ring is [runs, heads of this dilation, kWeightsPerTap, taps, N].
   float* saved(int64_t run, int head, int kind, int t) const {
-    return x.weights + (((run * p.heads + head) * kWeightsPerTap + kind) * taps() + t) * N;
+    const int64_t slot = run & (x.ring_pixels / N - 1);
+    const int64_t item = slot * (end_head - first_head) + head - first_head;
+    return x.weights + ((item * kWeightsPerTap + kind) * taps() + t) * N;
   }
 
   // A pixel is tap -t of the pixel at its own tap t, so it takes that one's weight for -t.
   void gather_mirrored(int kind, Rows rows, Rows target) const {
     Pointers source[kMaxTaps];
     locate(rows, source);
-    const uint64_t runs = (p.batch * p.height * p.width + N - 1) / N;
     for (int head = first_head; head < end_head; ++head) {
       prefetch(head, {target}, {rows});
-      // A tap's N weights straddle two runs. Where the tap is outside the map, so is its mirror
-      // image, and the saved weight is 0.
-      float pairs[kMaxTaps][2 * N];
+      float pairs[kMaxTaps][2 * N];  // A tap's N weights straddle two runs.
       Lanes weights[kMaxTaps];
       for (int t = 0; t < taps(); ++t) {
         const int64_t run = ((first + shift[t]) & -N) / N;
         for (int half = 0; half < 2; ++half) {
-          const bool exists = uint64_t(run + half) < runs;
-          store<N>(pairs[t] + half * N,
-                   exists ? load<N>(saved(run + half, head, kind, taps() - 1 - t)) : Lanes{});
+          store<N>(pairs[t] + half * N, load<N>(saved(run + half, head, kind, taps() - 1 - t)));
         }
       }
-      for (int t = 0; t < taps(); ++t) weights[t] = load<N>(pairs[t] + (shift[t] & (N - 1)));
+      for (int t = 0; t < taps(); ++t) {
+        weights[t] = inside[t] ? load<N>(pairs[t] + (shift[t] & (N - 1))) : Lanes{};
+      }
       weighted_sum(weights, source, head, target);
     }
   }
@@ -212,14 +213,27 @@ class Run {
 template <int N, class T, int K>
 void run_range(AttentionPass pass, const AttentionProblem& p, const AttentionTensors& x,
                int64_t begin, int64_t end) {
-  for (int64_t first = begin; first < end; first += N) {
-    for (size_t group = 0; group < p.dilations.size(); ++group) {
-      const Run<N, T, K> run(p, x, first, end - first < N ? end - first : N, group);
-      switch (pass) {
-        case AttentionPass::kForward: run.forward(); break;
-        case AttentionPass::kBackwardQueries: run.backward_queries(); break;
-        case AttentionPass::kBackwardKeys: run.backward_keys(); break;
-      }
+  const int64_t area = p.height * p.width, pixels = p.batch * area;
+  const int groups = p.dilations.size();
+  auto run = [&](int64_t first, int group, const AttentionTensors& tensors) {
+    return Run<N, T, K>(p, tensors, first, pixels - first < N ? pixels - first : N, group);
+  };
+  if (pass == AttentionPass::kForward) {
+    for (int64_t first = begin; first < end; first += N) {
+      for (int group = 0; group < groups; ++group) run(first, group, x).forward();
+    }
+    return;
+  }
+  for (int group = 0; group < groups; ++group) {
+    const int64_t lag = x.weights ? attention_reach(p, group) : 0;
+    AttentionTensors own = x;
+    own.ring_pixels = attention_ring_pixels(lag);
+    // No tap leaves its image.
+    const int64_t start = clamp(begin - lag, begin / area * area / N * N, begin);
+    const int64_t stop = clamp(end + lag, end, ((end - 1) / area + 1) * area);
+    for (int64_t first = start; first - lag < end; first += N) {
+      if (first < stop) run(first, group, own).backward_queries(first >= begin && first < end);
+      if (x.weights && first - lag >= begin) run(first - lag, group, own).backward_keys();
     }
   }
 }

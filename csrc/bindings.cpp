@@ -84,9 +84,17 @@ void bind_sinkhorn(py::module_& m) {
       .def(py::init([](int batch, int height, int width, int capacity, int stride, double reg,
                        int iterations, Address density, Address points, Address offsets,
                        Address beta, Address cost) {
-        return SinkhornProblem{batch, height, width, capacity, stride, reg, iterations,
-                               pointer<float>(density), pointer<float>(points),
-                               pointer<int64_t>(offsets), pointer<float>(beta),
+        return SinkhornProblem{batch,
+                               height,
+                               width,
+                               capacity,
+                               stride,
+                               reg,
+                               iterations,
+                               pointer<float>(density),
+                               pointer<float>(points),
+                               pointer<int64_t>(offsets),
+                               pointer<float>(beta),
                                pointer<float>(cost)};
       }));
   m.def("sinkhorn_cpu", sinkhorn_cpu, WithoutGil());
@@ -124,8 +132,9 @@ void bind_depthwise(py::module_& m) {
   m.def(
       "depthwise_backward_cpu",
       [](const DepthwiseProblem& p, std::array<Address, 6> x, bool weight_grad) {
-        depthwise_backward_cpu(p, {pointer<float>(x[0]), pointer(x[1]), pointer(x[2]),
-                                   pointer(x[3]), pointer(x[4]), pointer<float>(x[5]), weight_grad});
+        depthwise_backward_cpu(
+            p, {pointer<float>(x[0]), pointer(x[1]), pointer(x[2]), pointer(x[3]), pointer(x[4]),
+                pointer<float>(x[5]), weight_grad});
       },
       WithoutGil());
 }

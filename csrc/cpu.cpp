@@ -25,6 +25,9 @@ Isa cpu_isa() {
 
 void prefer_huge_pages(void* data, size_t bytes) {
   constexpr uintptr_t kHugePage = 2 << 20;
+  // glibc maps a buffer this large afresh. A smaller one is in the heap, where pages are reused,
+  // and where the advice would outlive it.
+  if (bytes < size_t(32) << 20) return;
   const uintptr_t start = reinterpret_cast<uintptr_t>(data);
   const uintptr_t first = (start + kHugePage - 1) & ~(kHugePage - 1);
   const uintptr_t last = (start + bytes) & ~(kHugePage - 1);

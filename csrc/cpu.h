@@ -18,8 +18,10 @@ void prefer_huge_pages(void* data, size_t bytes);
 
 // The build of a kernel for this CPU, out of `name`_baseline, `name`_avx2 and `name`_avx512.
 #ifdef __x86_64__
-#define FOR_THIS_CPU(name) \
-  (cpu_isa() == Isa::kAvx512 ? name##_avx512 : cpu_isa() == Isa::kAvx2 ? name##_avx2 : name##_baseline)
+#define FOR_THIS_CPU(name)                   \
+  (cpu_isa() == Isa::kAvx512 ? name##_avx512 \
+   : cpu_isa() == Isa::kAvx2 ? name##_avx2   \
+                             : name##_baseline)
 #else
 #define FOR_THIS_CPU(name) name##_baseline
 #endif

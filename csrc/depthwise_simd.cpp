@@ -1,9 +1,9 @@
 // The CPU depthwise convolution and LayerNorm.
 //
-// Work goes in tiles of 8 x 16 pixels, and channels go in the lanes. For each vector of channels the
-// tile and its halo are copied, as floats, into a buffer that fits L1. Zeros there stand for what is
-// outside the map, so borders need no code of their own. The convolution z of a whole tile stays in
-// L2 for LayerNorm, and is never written to memory: the backward convolves again.
+// Work goes in tiles of 8 x 16 pixels, and channels go in the lanes. For each vector of channels
+// the tile and its halo are copied, as floats, into a buffer that fits L1. Zeros there stand for
+// what is outside the map, so borders need no code of their own. The convolution z of a whole tile
+// stays in L2 for LayerNorm, and is never written to memory: the backward convolves again.
 
 #include "depthwise.h"
 #include "simd.h"

@@ -78,8 +78,7 @@ struct Solver {
     return sum;
   }
 
-  // K v at one point, or with Cost the sum of distance^2 * K * v. `map` is that image's v.
-  template <bool Cost = false>
+  // K v at one point. `map` is that image's v.
   __device__ __forceinline__ float sum_over_cells(const Point& point, const float* map) const {
     const int x0 = x.origin(point.x), y0 = y.origin(point.y);
     float sum = 0;
@@ -93,14 +92,26 @@ struct Solver {
         float row = 0;
 #pragma unroll
         for (int c = 0; c < kColumns; ++c) {
-          if (first + c >= x.window) continue;
-          const float k = kernel(dx[c], dy);
-          row += (Cost && k > 0 ? k * (dx[c] * dx[c] + dy * dy) : k) * cell[c];
+          if (first + c < x.window) row += kernel(dx[c], dy) * cell[c];
         }
         sum += row;
       }
     }
     return sum;
+  }
+
+  // A point's cost times N, since u = (1 / N) / (K v + eps). It runs once, so it affords doubles.
+  __device__ double mean_squared_distance(const Point& point, const float* map) const {
+    const int x0 = x.origin(point.x), y0 = y.origin(point.y);
+    double mass = kSinkhornEps, moment = 0;
+    for (int r = y0; r < y0 + y.window; ++r) {
+      for (int c = x0; c < x0 + x.window; ++c) {
+        const double dx = double(point.x) - x.centre(c), dy = double(point.y) - y.centre(r);
+        const double share = double(kernel(dx, dy)) * map[r * p.width + c];
+        mass += share, moment += share * (dx * dx + dy * dy);
+      }
+    }
+    return moment / mass;
   }
 };
 
@@ -212,7 +223,6 @@ __global__ void __launch_bounds__(kImageThreads) solve_image_kernel(Solver s, in
   } else {
     iterate(s, count, s.b + first_cell, bins, s.points + first, v);
   }
-  for (int i = threadIdx.x; i < copied; i += kImageThreads) s.points[first + i].u = points[i].u;
   for (int i = threadIdx.x; i < s.cells(); i += kImageThreads) s.v[first_cell + i] = v[i];
 }
 
@@ -224,12 +234,11 @@ __global__ void __launch_bounds__(kImageThreads) report_kernel(Solver s) {
   for (int i = threadIdx.x; i < s.cells(); i += kImageThreads) {
     s.p.beta[first_cell + i] = count ? potential(s.v[first_cell + i], reg) : 0.f;
   }
-  float cost = 0;
+  double total = 0;
   for (int i = threadIdx.x; i < count; i += kImageThreads) {
-    const Point point = s.points[first + i];
-    cost += point.u * s.sum_over_cells<true>(point, s.v + first_cell);
+    total += s.mean_squared_distance(s.points[first + i], s.v + first_cell) / count;
   }
-  cost = block_sum(cost, shared_memory<float>());
+  const float cost = block_sum(float(total), shared_memory<float>());
   if (threadIdx.x == 0) s.p.cost[blockIdx.x] = cost;
 }
 

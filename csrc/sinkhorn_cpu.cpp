@@ -115,8 +115,8 @@ class Band {
     SweepPoints* sweep_points = FOR_THIS_CPU(sweep_points);
     SweepCells* sweep_cells = FOR_THIS_CPU(sweep_cells);
     const int64_t pitch = image.pitch;
-    const Windows windows{int(members.size()), image.y.window, image.chunks,
-                          pitch,               corners.data(), factors.data()};
+    const Windows windows{int(members.size()), image.y.window, image.chunks, pitch,
+                          corners.data(),      factors.data()};
     const float a = 1.f / image.count;
     float* v = nullptr;
     sweep_points(windows, a, nullptr, u.data(), sums.data());
@@ -176,8 +176,9 @@ void solve_in_bands(const SinkhornProblem& p, int index, int threads) {
   const int wanted = std::min(threads, image.count / kPointsPerBand);
   std::vector<Band> bands;
   for (int band = 1, top = 0; band <= wanted; ++band) {
-    const int bottom =
-        band == wanted ? p.height : origins[int64_t(image.count) * band / wanted] + image.y.window / 2;
+    const int bottom = band == wanted
+                           ? p.height
+                           : origins[int64_t(image.count) * band / wanted] + image.y.window / 2;
     if (bottom > top) bands.emplace_back(image, top, bottom), top = bottom;
   }
 

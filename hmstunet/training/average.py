@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from hmstunet.model import HMSTUNet
+from hmstunet.training.step import batch_norms
 
 
 class WeightAverage:
@@ -13,6 +14,8 @@ class WeightAverage:
 
     def __init__(self, source: HMSTUNet, decay: float) -> None:
         self.model = deepcopy(source).eval().requires_grad_(False)
+        for norm in batch_norms(self.model):  # Unused, and a resumed run would start it elsewhere.
+            norm.num_batches_tracked.zero_()  # type: ignore[union-attr]
         self.decay = decay
         self.tensors, self.sources = _floats(self.model), list(_floats(source).values())
 

@@ -37,11 +37,12 @@ def test_activations_saved(checkpointing, widths):
     assert saved_bytes(LeanBlock(block, "auto", checkpointing), x) // x.nbytes == widths
 
 
-def test_no_matmul_runs_twice():
+@pytest.mark.parametrize(("backend", "convolutions"), [("fused", 2), ("reference", 3)])
+def test_no_matmul_runs_twice(backend, convolutions):
     block, x = ConvNeXtBlock(8), torch.randn(1, 8, 4, 4, requires_grad=True)
     with torch.profiler.profile() as profile:
-        LeanBlock(block, "auto", False)(x).sum().backward()
-    assert sum(event.name == "aten::_convolution" for event in profile.events()) == 3
+        LeanBlock(block, backend, False)(x).sum().backward()
+    assert sum(event.name == "aten::_convolution" for event in profile.events()) == convolutions
 
 
 def test_convnext_v2_is_left_alone():

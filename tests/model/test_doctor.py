@@ -20,7 +20,7 @@ def report(capsys):
 def test_a_sound_install(report):
     code, ops = report()
     assert code == 0
-    assert [op["backend"] for op in ops.values()] == ["fused", "reference", "fused", "reference"]
+    assert [op["backend"] for op in ops.values()] == ["fused", "reference", "fused", "fused"]
     assert ops["attention"]["error"] < 1e-5 and ops["attention"]["fused_seconds"] > 0
     assert ops["aggregation"]["reason"] == "it has no cpu kernel"
 

@@ -48,7 +48,8 @@ Position position();
 void sync_block();
 uint32_t exchange_in_warp(unsigned mask, uint32_t value, int lane_xor);
 cudaError_t allow_shared(const void* kernel, size_t bytes);
-cudaError_t launch(const cudaLaunchConfig_t&, const void* kernel, const std::function<void()>& body);
+cudaError_t launch(const cudaLaunchConfig_t&, const void* kernel,
+                   const std::function<void()>& body);
 
 }  // namespace emulator
 
