@@ -35,7 +35,10 @@ def pytest_generate_tests(metafunc):
             metafunc.parametrize(argument, values, ids=_label, scope="module")
 
 
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
+    if shapes.ON_GPU:  # Compiling takes far longer than timing there, and a time limit may come.
+        items.sort(key=lambda item: item.name.endswith(("compiled]", "flex]")))
     for item in items:
         item.add_marker(pytest.mark.benchmark(timer=timing.clock))
 

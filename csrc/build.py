@@ -111,7 +111,8 @@ def cuda_units(command: Sequence[str]) -> list[Unit]:
 
 
 def nvcc_command(nvcc: Path) -> list[str]:
-    return [str(nvcc), "-std=c++17", "-O3", "-Xcompiler=-fPIC,-fvisibility=hidden"]
+    threads = "--threads=" + os.environ.get("MAX_JOBS", "0")  # An architecture on each.
+    return [str(nvcc), threads, "-std=c++17", "-O3", "-Xcompiler=-fPIC,-fvisibility=hidden"]
 
 
 def build_extension(target: Path, directory: Path) -> None:

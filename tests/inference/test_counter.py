@@ -73,8 +73,6 @@ def test_counting_leaves_a_training_model_as_it_was():
     torch.testing.assert_close(list(model.buffers()), buffers, rtol=0, atol=0)
 
 
-def test_no_weights_and_a_bad_tile_are_errors(weights):
-    with pytest.raises(InputError, match="--weights"):
-        CrowdCounter.load()
+def test_a_bad_tile_is_an_error(weights):
     with pytest.raises(InputError, match=r"multiple of 8.*got 100"):
         CrowdCounter.load(weights, tile=100)

@@ -88,6 +88,10 @@ def install():
         original(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
+    @_wrap(interpreter.interpreter_semantic, "to_tensor")
+    def _(original, x, check_type=True):  # Triton 3.6 forgets `check_type` inside a constexpr.
+        return original(x.value if isinstance(x, tl.constexpr) else x, check_type)
+
     # Stock, every call of a helper patches the language again, which is most of the run time.
     patched_modules = set()
 
