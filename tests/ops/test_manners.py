@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 from hmstunet_kernels import sinkhorn
-from tests.support.accuracy import assert_same_bits, outputs_and_gradients
+from tests.support.accuracy import assert_accurate, assert_same_bits, outputs_and_gradients
 from tests.support.targets import Target
 
 from .cases import CASES
@@ -57,10 +57,7 @@ def test_compiles_once_for_every_size(op, compile_once):
     compiled = compile_once(lambda *xs: case(*xs))
     for size in [(5, 7), (9, 5)]:
         inputs, grad_out = case.draw(inputs[0].device, *size)
-        torch.testing.assert_close(
-            outputs_and_gradients(compiled, inputs, grad_out),
-            outputs_and_gradients(case, inputs, grad_out),
-        )
+        assert_accurate(compiled, lambda *xs: case(*xs, backend="reference"), inputs, grad_out)
 
 
 @pytest.mark.parametrize("backend", ["auto", "reference"])
