@@ -67,20 +67,20 @@ __device__ __forceinline__ int64_t thread_in_grid() {
 }
 
 // The sum over each aligned group of Lanes lanes, in all of them. The whole warp must call it.
-template <int Lanes = kWarp>
-__device__ __forceinline__ float lane_sum(float x) {
+template <int Lanes = kWarp, class T>
+__device__ __forceinline__ T lane_sum(T x) {
 #pragma unroll
   for (int step = Lanes / 2; step; step /= 2) x += __shfl_xor_sync(kAllLanes, x, step);
   return x;
 }
 
-// The sum over the block, in every thread. `scratch` is kWarp floats of shared memory.
-__device__ __forceinline__ float block_sum(float x, float* scratch) {
+// The sum over the block, in every thread. `scratch` is kWarp doubles of shared memory.
+__device__ __forceinline__ double block_sum(double x, double* scratch) {
   const unsigned lane = threadIdx.x % kWarp;
   x = lane_sum(x);
   if (lane == 0) scratch[threadIdx.x / kWarp] = x;
   __syncthreads();
-  x = lane_sum(lane < blockDim.x / kWarp ? scratch[lane] : 0.f);
+  x = lane_sum(lane < blockDim.x / kWarp ? scratch[lane] : 0.0);
   __syncthreads();  // The next call writes `scratch` again.
   return x;
 }

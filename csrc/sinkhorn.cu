@@ -155,9 +155,9 @@ __global__ void bin_kernel(Solver s, const int* keys, const int64_t* order) {
 // A block per image: b = density / (its sum + eps).
 __global__ void __launch_bounds__(kImageThreads) normalise_kernel(Solver s) {
   const int first = blockIdx.x * s.cells();
-  float sum = 0;
+  double sum = 0;
   for (int i = threadIdx.x; i < s.cells(); i += kImageThreads) sum += s.p.density[first + i];
-  const float mass = block_sum(sum, shared_memory<float>()) + kMassEps;
+  const double mass = block_sum(sum, shared_memory<double>()) + kMassEps;
   for (int i = threadIdx.x; i < s.cells(); i += kImageThreads) {
     s.b[first + i] = s.p.density[first + i] / mass;
   }
@@ -223,6 +223,7 @@ __global__ void __launch_bounds__(kImageThreads) solve_image_kernel(Solver s, in
   } else {
     iterate(s, count, s.b + first_cell, bins, s.points + first, v);
   }
+  for (int i = threadIdx.x; i < copied; i += kImageThreads) s.points[first + i].u = points[i].u;
   for (int i = threadIdx.x; i < s.cells(); i += kImageThreads) s.v[first_cell + i] = v[i];
 }
 
@@ -236,9 +237,13 @@ __global__ void __launch_bounds__(kImageThreads) report_kernel(Solver s) {
   }
   double total = 0;
   for (int i = threadIdx.x; i < count; i += kImageThreads) {
-    total += s.mean_squared_distance(s.points[first + i], s.v + first_cell) / count;
+    const Point point = s.points[first + i];
+    const float* v = s.v + first_cell;
+    total += s.mean_squared_distance(point, v) / count;
+    total += lost_cost(s.x, s.y, s.p.reg, point.x, point.y, point.u, v, s.p.width,
+                       [&](float dx, float dy) { return s.kernel(dx, dy) == 0; });
   }
-  const float cost = block_sum(float(total), shared_memory<float>());
+  const float cost = block_sum(total, shared_memory<double>());
   if (threadIdx.x == 0) s.p.cost[blockIdx.x] = cost;
 }
 
@@ -259,7 +264,7 @@ void sinkhorn_solve(const SinkhornProblem& p, const int* sorted_keys, const int6
   const Solver s(p, workspace);
   const int cell_blocks = ceil_div(s.all_cells() + 1, kThreads);
   const int point_blocks = ceil_div(p.capacity, kThreads);
-  const size_t sum_bytes = kWarp * sizeof(float), map_bytes = (2 * size_t(s.cells()) + 1) * 4;
+  const size_t sum_bytes = kWarp * sizeof(double), map_bytes = (2 * size_t(s.cells()) + 1) * 4;
 
   launch(bin_kernel, std::max(cell_blocks, point_blocks), kThreads, 0, s, sorted_keys, order);
   launch(normalise_kernel, p.batch, kImageThreads, sum_bytes, s);

@@ -60,6 +60,28 @@ HOST_DEVICE float rescale(float marginal, float sum) { return marginal / (sum + 
 
 HOST_DEVICE float potential(float v, float reg) { return reg * logf(v + kSinkhornEps); }
 
+// A point's cost over the cells for which `is_zero(dx, dy)` says that fp32 lost K. They matter
+// only if the point is starved of mass: its u, and their v, then near 1 / kSinkhornEps.
+template <class IsZero>
+HOST_DEVICE double lost_cost(const Axis& x, const Axis& y, double reg, float px, float py, float u,
+                             const float* v, int64_t pitch, IsZero is_zero) {
+  if (!(u > 1e-6f / kSinkhornEps)) return 0;
+  const int x0 = x.origin(px), y0 = y.origin(py), margin = 1 + fminf(x.reach / x.stride / 8, 1e6f);
+  const int left = clamp(x0 - margin, 0, x0), right = clamp(x0 + x.window + margin, 0, x.cells);
+  const int top = clamp(y0 - margin, 0, y0), bottom = clamp(y0 + y.window + margin, 0, y.cells);
+  double cost = 0;
+  for (int row = top; row < bottom; ++row) {
+    for (int column = left; column < right; ++column) {
+      const float dx = px - x.centre(column), dy = py - y.centre(row);
+      const double squared = double(dx) * dx + double(dy) * dy;
+      if (squared < 1.25 * kUnderflow * reg && is_zero(dx, dy)) {
+        cost += squared * exp(-squared / reg) * v[row * pitch + column];
+      }
+    }
+  }
+  return u * cost;
+}
+
 // On the CPU the offsets and points must be valid.
 void sinkhorn_cpu(const SinkhornProblem&, int threads);
 

@@ -155,7 +155,11 @@ class Band {
         }
         cost += ky[r] * moment + ky[r] * y.squared_distance(point[1], y0 + r) * mass;
       }
-      image.costs[members[i]] = u[i] * cost;
+      const auto is_zero = [&](float dx, float dy) {
+        return std::max(dx * dx, dy * dy) > kUnderflow * float(p.reg);
+      };
+      image.costs[members[i]] = double(u[i]) * cost + lost_cost(x, y, p.reg, point[0], point[1],
+                                                                u[i], v, image.pitch, is_zero);
     }
   }
 

@@ -100,4 +100,7 @@ def test_every_link_leads_somewhere():
             assert target.exists(), (path, file)
             if anchor:
                 titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-                assert anchor in [title.lower().replace(" ", "-") for title in titles], (path, anchor)
+                assert anchor in [title.lower().replace(" ", "-") for title in titles], (
+                    path,
+                    anchor,
+                )

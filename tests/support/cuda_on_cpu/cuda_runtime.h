@@ -60,11 +60,12 @@ extern dim3 blockDim;
 
 inline void __syncthreads() { emulator::sync_block(); }
 
-inline float __shfl_xor_sync(unsigned mask, float value, int lane_xor) {
-  uint32_t bits;
-  std::memcpy(&bits, &value, sizeof bits);
-  bits = emulator::exchange_in_warp(mask, bits, lane_xor);
-  std::memcpy(&value, &bits, sizeof bits);
+template <class T>
+T __shfl_xor_sync(unsigned mask, T value, int lane_xor) {
+  uint32_t words[sizeof(T) / 4];
+  std::memcpy(words, &value, sizeof value);
+  for (uint32_t& word : words) word = emulator::exchange_in_warp(mask, word, lane_xor);
+  std::memcpy(&value, words, sizeof value);
   return value;
 }
 
