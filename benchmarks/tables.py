@@ -70,7 +70,7 @@ def _milliseconds(row: Row) -> str:
 
 
 def _mebibytes(row: Row) -> str:
-    return figure(row.get("reserved_bytes", row["peak_bytes"]) / 2**20) if "seconds" in row else ""
+    return figure(row["reserved_bytes" if "reserved_bytes" in row else "peak_bytes"] / 2**20)
 
 
 def _label(row: Row) -> str:
