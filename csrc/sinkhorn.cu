@@ -153,7 +153,7 @@ __global__ void bin_kernel(Solver s, const int* keys, const int64_t* order) {
 }
 
 // A block per image: b = density / (its sum + eps).
-__global__ void __launch_bounds__(kImageThreads) normalise_kernel(Solver s) {
+__global__ void __launch_bounds__(kImageThreads, 1) normalise_kernel(Solver s) {
   const int first = blockIdx.x * s.cells();
   double sum = 0;
   for (int i = threadIdx.x; i < s.cells(); i += kImageThreads) sum += s.p.density[first + i];
