@@ -30,6 +30,7 @@ def sections(rows: Sequence[Row]) -> dict[str, str]:
         "step": tables.model_table(rows, "step"),
         "parts": tables.parts_table(rows),
         "memory": tables.memory_table(rows),
+        "curve": tables.curve_table(rows),
         "inference": tables.model_table(rows, "inference"),
         "scaling": tables.scaling_table(rows),
         "application": tables.application_table(rows),

@@ -190,6 +190,14 @@ def memory_table(rows: Sequence[Row]) -> str:
     return table(header + ["Largest crop, px"] * bool(sides), lines)
 
 
+def curve_table(rows: Sequence[Row]) -> str:
+    names = NAMES | {"nudged": "Reference, rate x 1.000001"}
+    curves = [row for row in rows if row["op"] == "curve"]
+    ends = [r["window"] * (i + 1) for r in curves[:1] for i in range(len(r["losses"]))]
+    lines = [[names[row["rival"]], *row["losses"]] for row in curves]
+    return table(["Mean loss up to step", *map(str, ends)], lines)
+
+
 def scaling_table(rows: Sequence[Row]) -> str:
     kernels: dict[str, dict[str, float]] = defaultdict(dict)
     for row in rows:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -86,6 +87,9 @@ def join_world(device: torch.device) -> Iterator[World]:
     if not world.is_main:
         log.setLevel(logging.ERROR)
     try:
-        yield world
+        with warnings.catch_warnings():
+            # It compares even the strides of axes of size 1, which channels-last weights have.
+            warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
+            yield world
     finally:
         dist.destroy_process_group()
