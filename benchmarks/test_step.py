@@ -17,6 +17,12 @@ from tests.support.counters import saved_bytes
 PARTS = ["encoder", "msvit", "dcab", "decoder", "loss", "optimiser", "network"]
 
 
+@pytest.fixture(autouse=True)
+def _keep_quick_quick(request, rival):
+    if rival == "compiled" and not ON_GPU and request.config.getoption("shapes") == "quick":
+        pytest.skip("compiling the whole model for a CPU takes many minutes")
+
+
 def autocast(rival, dtype):
     return torch.autocast(DEVICE.type, torch.bfloat16, networks.uses_bf16(rival, dtype))
 

@@ -1,11 +1,12 @@
 """`hmstunet doctor`: versions, each op's backend, and its kernel against its reference."""
 
-import functools
 import json
 import platform
+import timeit
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from importlib import metadata
+from statistics import median
 from typing import Any
 
 import torch
@@ -13,7 +14,6 @@ from rich.console import Console
 from rich.markup import escape
 from rich.table import Table
 from torch import Tensor
-from torch.utils.benchmark import Timer
 
 import hmstunet_kernels as kernels
 from hmstunet_kernels import Backend
@@ -74,9 +74,10 @@ def _trials(device: torch.device) -> dict[str, Trial]:
 
 def _time(name: str, trial: Trial) -> OpTiming:
     def seconds(backend: Backend) -> float:
-        call = functools.partial(trial, backend)
-        timer = Timer("call()", globals={"call": call}, num_threads=torch.get_num_threads())
-        return timer.blocked_autorange(min_run_time=0.2).median
+        def call() -> None:
+            trial(backend)[-1].flatten()[0].item()  # Waits for a GPU.
+
+        return median(timeit.repeat(call, repeat=9, number=1))  # The first may compile.
 
     return OpTiming(name, seconds("fused"), seconds("reference"))
 
