@@ -15,6 +15,7 @@ from hmstunet.errors import HMSTUNetError, cause_of, is_out_of_memory
 app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
+    rich_markup_mode=None,  # Rich would double the time that --help takes.
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )

@@ -10,16 +10,10 @@ from hmstunet.errors import InputError
 from hmstunet.training.config import RECIPES, Precision, Schedule, ValidateOn, flag
 
 
-def _panel(title: str) -> Any:
-    def option(text: str, *names: str) -> Any:
-        return typer.Option(*names, help=text, rich_help_panel=title, show_default=False)
-
-    return option
+def _flag(text: str, *names: str) -> Any:
+    return typer.Option(*names, help=text, show_default=False)
 
 
-_model, _data, _optimiser, _validation, _machine = map(
-    _panel, ("Model", "Data", "Optimiser and loss", "Validation", "Speed and memory")
-)
 Int = int | None
 Float = float | None
 Text = str | None
@@ -36,57 +30,62 @@ def train(
     ] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on with the run in --out.")] = False,
     seed: Annotated[Int, typer.Option(help="Fixes every random choice.", show_default="0")] = None,
-    encoder: Annotated[Text, _model("A timm model. Default: convnext_small.fb_in1k.")] = None,
-    pretrained: Annotated[bool, _model("Download the encoder's weights (the default).")] = True,
-    encoder_weights: Annotated[File, _model("A local file of the encoder's weights.")] = None,
-    weights: Annotated[File, _model("A checkpoint to fine-tune, or the word shipped.")] = None,
-    msvit_strides: Annotated[Text, _model("Where MSViT is on: 8,16,32, fewer, or none.")] = None,
-    dcab_strides: Annotated[Text, _model("Where DCAB is on: 8,16,32, fewer, or none.")] = None,
-    mdca_kernel_size: Annotated[Int, _model("The dynamic kernels' size: 1 or 3.")] = None,
-    decoder_width: Annotated[Int, _model("The decoder's channels.")] = None,
-    freeze_bn: Annotated[bool, _model("Keep BatchNorm's statistics.", "--freeze-bn")] = False,
-    crop: Annotated[Int, _data("The side of the training crops, and of counting tiles.")] = None,
-    batch_size: Annotated[Int, _data("Crops in a step, over all processes.")] = None,
-    min_side: Annotated[Int, _data("Enlarge photos whose short side is less; 0: no.")] = None,
-    max_side: Annotated[Int, _data("Shrink photos whose short side is more; 0: no.")] = None,
-    long_side: Annotated[Int, _data("Scale each photo's long side to this; 0: no.")] = None,
+    # The model
+    encoder: Annotated[Text, _flag("A timm model. Default: convnext_small.fb_in1k.")] = None,
+    pretrained: Annotated[bool, _flag("Download the encoder's weights (the default).")] = True,
+    encoder_weights: Annotated[File, _flag("A local file of the encoder's weights.")] = None,
+    weights: Annotated[File, _flag("A checkpoint to fine-tune, or the word shipped.")] = None,
+    msvit_strides: Annotated[Text, _flag("Where MSViT is on: 8,16,32, fewer, or none.")] = None,
+    dcab_strides: Annotated[Text, _flag("Where DCAB is on: 8,16,32, fewer, or none.")] = None,
+    mdca_kernel_size: Annotated[Int, _flag("The dynamic kernels' size: 1 or 3.")] = None,
+    decoder_width: Annotated[Int, _flag("The decoder's channels.")] = None,
+    freeze_bn: Annotated[bool, _flag("Keep BatchNorm's statistics.", "--freeze-bn")] = False,
+    # The data
+    crop: Annotated[Int, _flag("The side of the training crops, and of counting tiles.")] = None,
+    batch_size: Annotated[Int, _flag("Crops in a step, over all processes.")] = None,
+    min_side: Annotated[Int, _flag("Enlarge photos whose short side is less; 0: no.")] = None,
+    max_side: Annotated[Int, _flag("Shrink photos whose short side is more; 0: no.")] = None,
+    long_side: Annotated[Int, _flag("Scale each photo's long side to this; 0: no.")] = None,
     fold: Annotated[
         Literal["1", "2", "3", "4", "5", "all"] | None,
-        _data("The fold of UCF_CC_50 to leave for testing; all runs the five and their tests."),
+        _flag("The fold of UCF_CC_50 to leave for testing; all runs the five and their tests."),
     ] = None,
     drop_test_copies: Annotated[
-        bool | None, _data("Leave out training photos that are also in the test split.")
+        bool | None, _flag("Leave out training photos that are also in the test split.")
     ] = None,
-    rescale: Annotated[Float, _data("Scale crops up or down by up to this factor; 1: no.")] = None,
+    rescale: Annotated[Float, _flag("Scale crops up or down by up to this factor; 1: no.")] = None,
     jitter: Annotated[
-        Float, _data("Vary colours by up to this share, some to grey; 0: no.")
+        Float, _flag("Vary colours by up to this share, some to grey; 0: no.")
     ] = None,
-    blank: Annotated[Float, _data("The share of crops that are a drawn, empty backdrop.")] = None,
-    epochs: Annotated[Int, _optimiser("An epoch is one crop of each photo.")] = None,
-    max_steps: Annotated[Int, _optimiser("Train for no more steps than this.")] = None,
-    lr: Annotated[Float, _optimiser("AdamW's learning rate.")] = None,
-    encoder_lr: Annotated[Float, _optimiser("The encoder's, if it is another.")] = None,
-    weight_decay: Annotated[Float, _optimiser("AdamW's weight decay.")] = None,
-    warmup_steps: Annotated[Int, _optimiser("Steps over which the rates rise.")] = None,
-    schedule: Annotated[Schedule | None, _optimiser("The rates after the warm-up.")] = None,
-    clip: Annotated[Float, _optimiser("The largest gradient norm; 0: any.")] = None,
-    average: Annotated[Float, _optimiser("Keep averaged weights, with this decay; 0: no.")] = None,
-    transport_weight: Annotated[Float, _optimiser("The paper's lambda 1. Default: 0.1.")] = None,
-    variation_weight: Annotated[Float, _optimiser("The paper's lambda 2. Default: 0.1.")] = None,
+    blank: Annotated[Float, _flag("The share of crops that are a drawn, empty backdrop.")] = None,
+    # The optimiser and the loss
+    epochs: Annotated[Int, _flag("An epoch is one crop of each photo.")] = None,
+    max_steps: Annotated[Int, _flag("Train for no more steps than this.")] = None,
+    lr: Annotated[Float, _flag("AdamW's learning rate.")] = None,
+    encoder_lr: Annotated[Float, _flag("The encoder's, if it is another.")] = None,
+    weight_decay: Annotated[Float, _flag("AdamW's weight decay.")] = None,
+    warmup_steps: Annotated[Int, _flag("Steps over which the rates rise.")] = None,
+    schedule: Annotated[Schedule | None, _flag("The rates after the warm-up.")] = None,
+    clip: Annotated[Float, _flag("The largest gradient norm; 0: any.")] = None,
+    average: Annotated[Float, _flag("Keep averaged weights, with this decay; 0: no.")] = None,
+    transport_weight: Annotated[Float, _flag("The paper's lambda 1. Default: 0.1.")] = None,
+    variation_weight: Annotated[Float, _flag("The paper's lambda 2. Default: 0.1.")] = None,
+    # Validation
     validate_on: Annotated[
         ValidateOn,
-        _validation("What chooses the best checkpoint. Default: val, or some training photos."),
+        _flag("What chooses the best checkpoint. Default: val, or some training photos."),
     ] = "held-out",
-    val_fraction: Annotated[Float, _validation("The share to hold out. Default: 0.1.")] = None,
-    val_every: Annotated[Int, _validation("In epochs. Default: a tenth of the work.")] = None,
-    test: Annotated[bool, _validation("End by scoring the test split.", "--test")] = False,
-    precision: Annotated[Precision, _machine("Default: bf16 on a GPU that has it.")] = "auto",
-    accumulate: Annotated[Int, _machine("Split each batch into parts, to save memory.")] = None,
+    val_fraction: Annotated[Float, _flag("The share to hold out. Default: 0.1.")] = None,
+    val_every: Annotated[Int, _flag("In epochs. Default: a tenth of the work.")] = None,
+    test: Annotated[bool, _flag("End by scoring the test split.", "--test")] = False,
+    # Speed and memory
+    precision: Annotated[Precision, _flag("Default: bf16 on a GPU that has it.")] = "auto",
+    accumulate: Annotated[Int, _flag("Split each batch into parts, to save memory.")] = None,
     checkpointing: Annotated[
-        bool, _machine("Recompute activations, to save memory.", "--checkpointing")
+        bool, _flag("Recompute activations, to save memory.", "--checkpointing")
     ] = False,
-    cuda_graph: Annotated[bool, _machine("Replay the step as a graph (the default).")] = True,
-    cache_dir: Annotated[File, _machine("For decoded photos. Default: your cache folder.")] = None,
+    cuda_graph: Annotated[bool, _flag("Replay the step as a graph (the default).")] = True,
+    cache_dir: Annotated[File, _flag("For decoded photos. Default: your cache folder.")] = None,
     device: Device = "auto",
     backend: Backend = "auto",
     label_frame: LabelFrame = "auto",
