@@ -15,12 +15,32 @@
 namespace hmstunet {
 namespace {
 
-// One run of pixels under one dilation. T is the element type; K is the window's side, or 0 to
-// read it at run time.
-template <int N, class T, int K>
+constexpr int kLineBytes = 64;
+
+// Asks for lines that the next run will read or write, one with each vector that this run handles.
+// The hardware's prefetcher loses track of a head at a time, and a burst of requests would stall
+// the arithmetic. Addresses are integers, because they run past the tensor's ends.
+template <int N, class T, int RowCount>
+struct Prefetch {
+  uintptr_t address, pitch, row_step;
+
+  SIMD_INLINE void operator()(int pixel, int64_t channel) const {
+    if (N * sizeof(T) < kLineBytes && channel * sizeof(T) % kLineBytes) return;
+    for (int row = 0; row < RowCount; ++row) {
+      const uintptr_t line = address + pixel * pitch + row * row_step + channel * sizeof(T);
+      __builtin_prefetch(reinterpret_cast<void*>(line), 0, 2);
+    }
+  }
+};
+
+// One run of pixels under one dilation. T is the element type. K is the window's side and D a
+// head's size; either may be 0, to read it at run time.
+template <int N, class T, int K, int D>
 class Run {
   static constexpr int kMaxSide = K ? K : kMaxKernelSize;
   static constexpr int kMaxTaps = kMaxSide * kMaxSide;
+  // Pixels whose dot products with all the taps are summed in registers.
+  static constexpr int kBlock = N == 1 ? 1 : 2;
   using Lanes = Floats<N>;
   using Mask = Vector<int32_t, N>;
   using Pointers = const T* [N];
@@ -60,9 +80,8 @@ class Run {
     locate(x.q, taps() / 2, q), locate(x.k, k), locate(x.v, v);
     for (int head = first_head; head < end_head; ++head) {
       Lanes weights[kMaxTaps];
-      prefetch(head, {x.q, x.out}, {x.k, x.v});
       softmax(q, k, head, weights);
-      weighted_sum(weights, v, head, x.out);
+      weighted_sum(weights, v, head, x.out, next_taps(x.v, head));
     }
   }
 
@@ -71,18 +90,17 @@ class Run {
     locate(x.q, taps() / 2, q), locate(x.out, taps() / 2, grad_out), locate(x.k, k), locate(x.v, v);
     for (int head = first_head; head < end_head; ++head) {
       Lanes weights[kMaxTaps], grads[kMaxTaps], mean = {};
-      prefetch(head, {x.q, x.out, x.grad_q}, {x.k, x.v});
       softmax(q, k, head, weights);
-      for (int t = 0; t < taps(); ++t) {
-        grads[t] = dots(grad_out, v[t], head);
-        mean += weights[t] * grads[t];
-      }
+      dots(grad_out, v, head, grads, next_pixels(x.out, head), next_taps(x.v, head));
+      for (int t = 0; t < taps(); ++t) mean += weights[t] * grads[t];
       for (int t = 0; t < taps(); ++t) grads[t] = weights[t] * (grads[t] - mean) * p.scale;
       if (x.grad_q.data && owned) weighted_sum(grads, k, head, x.grad_q);
       if (!x.weights) continue;
       for (int t = 0; t < taps(); ++t) {
-        store<N>(saved(first / N, head, 0, t), grads[t]);
-        store<N>(saved(first / N, head, 1, t), weights[t]);
+        for (int kind = 0; kind < kWeightsPerTap; ++kind) {
+          __builtin_prefetch(saved(first / N + 1, head, kind, t), 1, 2);
+          store<N>(saved(first / N, head, kind, t), kind ? weights[t] : grads[t]);
+        }
       }
     }
   }
@@ -95,6 +113,7 @@ class Run {
  private:
   int side() const { return K ? K : p.kernel_size; }
   int taps() const { return side() * side(); }
+  int head_size() const { return D ? D : p.head_size; }
 
   // Where tap t of each pixel starts in `rows`.
   SIMD_INLINE void locate(Rows rows, int t, Pointers& pointers) const {
@@ -112,43 +131,52 @@ class Run {
     for (int t = 0; t < taps(); ++t) locate(rows, t, pointers[t]);
   }
 
-  // Asks for what the next run will touch first: its own pixels in `own`, and its last tap in
-  // `tapped`. The hardware's prefetcher loses track of a head at a time.
-  SIMD_INLINE void prefetch(int head, std::initializer_list<Rows> own,
-                            std::initializer_list<Rows> tapped) const {
-    auto fetch = [&](Rows rows, int64_t pixel) {
-      if (!rows.data) return;
-      const uintptr_t pitch = rows.pitch * sizeof(T), bytes = p.head_size * sizeof(T);
-      const uintptr_t start = reinterpret_cast<uintptr_t>(rows.data) + pixel * pitch + head * bytes;
-      for (uintptr_t line = 0; line < bytes; line += 64) {
-        SIMD_UNROLL
-        for (int i = 0; i < N; ++i) {
-          __builtin_prefetch(reinterpret_cast<void*>(start + i * pitch + line), 0, 2);
-        }
-      }
-    };
-    for (Rows rows : own) fetch(rows, first + N);
-    for (Rows rows : tapped) fetch(rows, first + N + shift[taps() - 1]);
+  using NextPixels = Prefetch<N, T, 1>;
+  using NextTaps = Prefetch<N, T, 3>;
+
+  SIMD_INLINE NextPixels next_pixels(Rows rows, int head, int64_t offset = 0) const {
+    const uintptr_t pitch = rows.pitch * sizeof(T), start = reinterpret_cast<uintptr_t>(rows.data);
+    return {start + (first + N + offset) * pitch + head * head_size() * sizeof(T), pitch, 0};
   }
 
-  // Lane i is the dot product of one head of a[i] and b[i].
-  SIMD_INLINE Lanes dots(const Pointers& a, const Pointers& b, int head) const {
-    const int64_t begin = int64_t(head) * p.head_size;
-    Lanes sums[N];
-    SIMD_UNROLL
-    for (int i = 0; i < N; ++i) sums[i] = load<N>(a[i] + begin) * load<N>(b[i] + begin);
-    for (int64_t c = begin + N; c < begin + p.head_size; c += N) {
+  // The window's last column, in its first, middle and last row. Only the last is new, but on a
+  // wide map the others have left the L2 cache.
+  SIMD_INLINE NextTaps next_taps(Rows rows, int head) const {
+    const NextPixels top = next_pixels(rows, head, shift[side() - 1]);
+    return {top.address, top.pitch, shift[taps() - 1 - side() / 2] * top.pitch};
+  }
+
+  // Lane i of sums[t] is the dot product of one head of a[i] and b[t][i].
+  __attribute__((noinline)) void dots(const Pointers& a, const Pointers* b, int head, Lanes* sums,
+                                      NextPixels next_a, NextTaps next_b) const {
+    const int64_t size = head_size(), begin = head * size;
+    Lanes blocks[kMaxTaps][N / kBlock];
+#pragma GCC unroll 1
+    for (int block = 0; block < N / kBlock; ++block) {
+      Lanes products[kMaxTaps][kBlock];
       SIMD_UNROLL
-      for (int i = 0; i < N; ++i) sums[i] += load<N>(a[i] + c) * load<N>(b[i] + c);
+      for (int j = 0; j < kBlock; ++j) {
+        const int i = block * kBlock + j;
+        next_a(i, 0), next_b(i, 0);
+        const Lanes start = load<N>(a[i] + begin);
+        for (int t = 0; t < taps(); ++t) products[t][j] = start * load<N>(b[t][i] + begin);
+        for (int64_t c = N; c < size; c += N) {
+          next_a(i, c), next_b(i, c);
+          const Lanes own = load<N>(a[i] + begin + c);
+          for (int t = 0; t < taps(); ++t) products[t][j] += own * load<N>(b[t][i] + begin + c);
+        }
+      }
+      for (int t = 0; t < taps(); ++t) blocks[t][block] = lane_sums<N, kBlock>(products[t]);
     }
-    return lane_sums<N>(sums);
+    for (int t = 0; t < taps(); ++t) sums[t] = lane_sums<N, N / kBlock, kBlock>(blocks[t]);
   }
 
   void softmax(const Pointers& q, const Pointers* k, int head, Lanes* weights) const {
     const Lanes lowest = splat<N>(-__builtin_inff());
     Lanes top = lowest, total = {};
+    dots(q, k, head, weights, next_pixels(x.q, head), next_taps(x.k, head));
     for (int t = 0; t < taps(); ++t) {
-      Lanes logit = dots(q, k[t], head) * p.scale;
+      Lanes logit = weights[t] * p.scale;
       if (p.masked) logit = inside[t] ? logit : lowest;
       weights[t] = logit;
       top = logit > top ? logit : top;
@@ -159,17 +187,25 @@ class Run {
   }
 
   // Writes one head of each pixel: the sum over t of weights[t][i] * source[t][i].
-  SIMD_INLINE void weighted_sum(const Lanes* weights, const Pointers* source, int head,
-                                Rows target) const {
+  template <class... Next>
+  SIMD_INLINE void weighted_sum(const Lanes* weights, const Pointers* source, int head, Rows target,
+                                Next... next_source) const {
     const float* scalars = reinterpret_cast<const float*>(weights);
-    const int64_t begin = int64_t(head) * p.head_size, end = begin + p.head_size;
+    const int64_t size = head_size(), begin = head * size;
+    const NextPixels next_target = next_pixels(target, head);
     T* row = static_cast<T*>(target.data) + first * target.pitch;
-    for (int i = 0; i < pixels; ++i, row += target.pitch) {
-      for (int64_t c = begin; c < end; c += N) {
-        Lanes sum = scalars[i] * load<N>(source[0][i] + c);
-        for (int t = 1; t < taps(); ++t) sum += scalars[t * N + i] * load<N>(source[t][i] + c);
-        store<N>(row + c, sum);
-      }
+    // Locals, because for all the compiler knows a store changes any member or array.
+    for (int i = 0, count = pixels; i < count; ++i, row += target.pitch) {
+      const T* tap[kMaxTaps];
+      float weight[kMaxTaps];
+      for (int t = 0; t < taps(); ++t) tap[t] = source[t][i], weight[t] = scalars[t * N + i];
+      int64_t c = 0;
+      do {
+        next_target(i, c), (next_source(i, c), ...);
+        Lanes sum = weight[0] * load<N>(tap[0] + begin + c);
+        for (int t = 1; t < taps(); ++t) sum += weight[t] * load<N>(tap[t] + begin + c);
+        store<N>(row + begin + c, sum);
+      } while ((c += N) < size);
     }
   }
 
@@ -185,11 +221,11 @@ class Run {
     Pointers source[kMaxTaps];
     locate(rows, source);
     for (int head = first_head; head < end_head; ++head) {
-      prefetch(head, {target}, {rows});
       float pairs[kMaxTaps][2 * N];  // A tap's N weights straddle two runs.
       Lanes weights[kMaxTaps];
       for (int t = 0; t < taps(); ++t) {
         const int64_t run = ((first + shift[t]) & -N) / N;
+        __builtin_prefetch(saved(run + 2, head, kind, taps() - 1 - t), 0, 2);
         for (int half = 0; half < 2; ++half) {
           store<N>(pairs[t] + half * N, load<N>(saved(run + half, head, kind, taps() - 1 - t)));
         }
@@ -197,7 +233,7 @@ class Run {
       for (int t = 0; t < taps(); ++t) {
         weights[t] = inside[t] ? load<N>(pairs[t] + (shift[t] & (N - 1))) : Lanes{};
       }
-      weighted_sum(weights, source, head, target);
+      weighted_sum(weights, source, head, target, next_taps(rows, head));
     }
   }
 
@@ -210,13 +246,13 @@ class Run {
   Mask inside[kMaxTaps];    // The lanes whose tap is in the map.
 };
 
-template <int N, class T, int K>
+template <int N, class T, int K, int D>
 void run_range(AttentionPass pass, const AttentionProblem& p, const AttentionTensors& x,
                int64_t begin, int64_t end) {
   const int64_t area = p.height * p.width, pixels = p.batch * area;
   const int groups = p.dilations.size();
   auto run = [&](int64_t first, int group, const AttentionTensors& tensors) {
-    return Run<N, T, K>(p, tensors, first, pixels - first < N ? pixels - first : N, group);
+    return Run<N, T, K, D>(p, tensors, first, pixels - first < N ? pixels - first : N, group);
   };
   if (pass == AttentionPass::kForward) {
     for (int64_t first = begin; first < end; first += N) {
@@ -244,13 +280,17 @@ AttentionKernel* choose(const AttentionProblem& p) {
   if constexpr (N > 1) {
     if (p.head_size % N) return choose<N == 4 ? 1 : N / 2, T>(p);
   }
-  return p.kernel_size == 3 ? run_range<N, T, 3> : run_range<N, T, 0>;
+  if (p.kernel_size != 3) return run_range<N, T, 0, 0>;
+  if constexpr (N == kMaxLanes) {  // The largest maps' heads: loops over so few channels cost 10%.
+    if (p.head_size == 16) return run_range<N, T, 3, 16>;
+  }
+  return run_range<N, T, 3, 0>;
 }
 
 }  // namespace
 
-void SIMD_ENTRY(attention)(AttentionPass pass, const AttentionProblem& p,
-                           const AttentionTensors& x, int64_t begin, int64_t end) {
+void SIMD_ENTRY(attention)(AttentionPass pass, const AttentionProblem& p, const AttentionTensors& x,
+                           int64_t begin, int64_t end) {
   const bool wide = p.dtype == DType::kFloat32;
   (wide ? choose<kMaxLanes, float>(p) : choose<kMaxLanes, BFloat16>(p))(pass, p, x, begin, end);
 }

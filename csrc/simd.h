@@ -115,26 +115,32 @@ SIMD_INLINE float total(Lanes x) {
   }
 }
 
-// One level of a transposing reduction: halves each of the sums that a and b hold side by side.
-template <int N, int... I>
+// One level of a transposing reduction: adds the lanes that are `Step` apart. A lane whose number
+// has that bit takes its sum from b, and the others take theirs from a.
+template <int N, int Step, int... I>
 SIMD_INLINE Floats<N> fold(Floats<N> a, Floats<N> b, std::integer_sequence<int, I...>) {
 #ifdef __clang__
-  return __builtin_shufflevector(a, b, 2 * I...) + __builtin_shufflevector(a, b, 2 * I + 1 ...);
+  return __builtin_shufflevector(a, b, (I & Step ? N + I : I)...) +
+         __builtin_shufflevector(a, b, (I & Step ? N + I - Step : I + Step)...);
 #else
-  return __builtin_shuffle(a, b, Vector<int, N>{2 * I...}) +
-         __builtin_shuffle(a, b, Vector<int, N>{2 * I + 1 ...});
+  return __builtin_shuffle(a, b, Vector<int, N>{(I & Step ? N + I : I)...}) +
+         __builtin_shuffle(a, b, Vector<int, N>{(I & Step ? N + I - Step : I + Step)...});
 #endif
 }
 
 // Lane i of the result is the sum of the lanes of `vectors[i]`. That takes three operations per
 // sum, where reducing each vector alone would take 2 log2(N).
-template <int N, int Count = N>
+//
+// It can go in stages: the result for `Count` vectors is an input with `Done` = `Count`.
+template <int N, int Count = N, int Done = 1>
 SIMD_INLINE Floats<N> lane_sums(const Floats<N>* vectors) {
   if constexpr (Count == 1) {
     return vectors[0];
   } else {
-    return fold<N>(lane_sums<N, Count / 2>(vectors), lane_sums<N, Count / 2>(vectors + Count / 2),
-                   std::make_integer_sequence<int, N>{});
+    constexpr int kHalf = Count / 2;
+    return fold<N, kHalf * Done>(lane_sums<N, kHalf, Done>(vectors),
+                                 lane_sums<N, kHalf, Done>(vectors + kHalf),
+                                 std::make_integer_sequence<int, N>{});
   }
 }
 
