@@ -3,7 +3,7 @@
 import io
 import sys
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -12,12 +12,13 @@ from hmstunet.cli.commands import check_data, demo, doctor, evaluate, export, pr
 from hmstunet.cli.train import train
 from hmstunet.errors import HMSTUNetError, cause_of, is_out_of_memory
 
+_HELP: dict[str, Any] = {"help_option_names": ["-h", "--help"]}
 app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,  # Rich would double the time that --help takes.
     pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
+    context_settings=_HELP,
 )
 for command in (demo, predict, train, evaluate, check_data, export, doctor):
     app.command()(command)
@@ -45,8 +46,13 @@ def _start(
 
 def main(args: Sequence[str] | None = None) -> None:
     """Run a command and exit. What a user can put right is one line, with no traceback."""
+    args = sys.argv[1:] if args is None else list(args)
+    group: Any = typer.main.get_command(app)
+    # Parsing the group's options first would import pydantic and rich, and triple the time.
+    if args[1:] in (["--help"], ["-h"]) and args[0] in group.commands:
+        group.commands[args[0]](args[1:], prog_name=f"hmstunet {args[0]}", **_HELP)
     try:
-        app(args, prog_name="hmstunet")
+        group(args, prog_name="hmstunet")
     except Exception as error:
         if (message := _explain(error)) is None:
             raise

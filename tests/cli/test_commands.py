@@ -18,7 +18,8 @@ def test_help_imports_nothing_heavy():
     command = [sys.executable, "-X", "importtime", "-m", "hmstunet", "train", "--help"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
-    assert "typer" in imported and not imported & {"torch", "numpy", "PIL", "matplotlib"}
+    assert "typer" in imported and not imported & {"torch", "numpy", "PIL", "matplotlib", "rich"}
+    assert result.stdout.startswith("Usage: hmstunet train") and "--max-steps" in result.stdout
 
 
 def test_the_version_is_the_packages(cli):
