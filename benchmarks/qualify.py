@@ -29,7 +29,7 @@ _SANITIZED = [
 
 
 class Stage(NamedTuple):
-    seconds: int  # They add up to under nine minutes.
+    seconds: int  # Its share of the time. They add up to under nine minutes.
     command: Sequence[str]
     environment: tuple[tuple[str, str], ...] = ()
 
@@ -110,14 +110,15 @@ def main(
     if unknown := set(stages or ()) - set(available):
         raise typer.BadParameter(f"no stage {min(unknown)!r}; choose from {', '.join(available)}")
     out.mkdir(parents=True, exist_ok=True)
-    outcomes, spare = [], 0.0
-    for name in stages or available:
+    outcomes, shares = [], sum(stage.seconds for stage in available.values())
+    deadline = time.monotonic() + shares
+    for name in dict.fromkeys(stages or available):
         stage, log, start = available[name], out / f"{name}.log", time.monotonic()
-        # A stage gets the time that earlier ones left, and one that is run alone gets it all.
-        allowed = stage.seconds + spare
+        # A stage gets its share of what is left. The build may overrun: the rest need it.
+        allowed = (deadline - start) * (1 if name == "build" else stage.seconds / shares)
         outcome = run_stage(stage, None if full or stages else allowed, log)
         seconds = time.monotonic() - start
-        spare = max(allowed - seconds, 0)
+        shares -= stage.seconds
         ending = log.read_text(errors="replace").splitlines()[-1 if outcome == "passed" else -60 :]
         row = {"stage": name, "outcome": outcome, "seconds": round(seconds), "log": ending}
         results.append(file, row)

@@ -1,5 +1,6 @@
 import json
 import sys
+from types import SimpleNamespace
 
 import pytest
 import typer
@@ -33,3 +34,21 @@ def test_a_fault_in_one_stage_loses_no_other(tmp_path, monkeypatch):
         ("not run: no-such-program is not installed", []),
         ("passed", ["fine"]),
     ]
+
+
+def test_a_slow_build_takes_its_time_from_the_later_stages(tmp_path, monkeypatch):
+    now, limits = [0.0], []
+
+    def run_stage(stage, seconds, log):
+        limits.append(seconds)
+        now[0] += min(seconds, 200)
+        log.touch()
+        return "passed"
+
+    stages = {"build": Stage(100, []), "tests": Stage(100, []), "ops": Stage(300, [])}
+    monkeypatch.setattr(qualify, "plan", lambda *_: stages)
+    monkeypatch.setattr(qualify, "run_stage", run_stage)
+    monkeypatch.setattr(qualify, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    with pytest.raises(typer.Exit):
+        qualify.main(out=tmp_path)
+    assert limits == [500, 75, 225]
