@@ -39,7 +39,7 @@ def train(
     dcab_strides: Annotated[Text, _flag("Where DCAB is on: 8,16,32, fewer, or none.")] = None,
     mdca_kernel_size: Annotated[Int, _flag("The dynamic kernels' size: 1 or 3.")] = None,
     decoder_width: Annotated[Int, _flag("The decoder's channels.")] = None,
-    freeze_bn: Annotated[bool, _flag("Keep BatchNorm's statistics.", "--freeze-bn")] = False,
+    freeze_bn: Annotated[bool | None, _flag("Keep BatchNorm's statistics.")] = None,
     # The data
     crop: Annotated[Int, _flag("The side of the training crops, and of counting tiles.")] = None,
     batch_size: Annotated[Int, _flag("Crops in a step, over all processes.")] = None,
@@ -58,6 +58,7 @@ def train(
         Float, _flag("Vary colours by up to this share, some to grey; 0: no.")
     ] = None,
     blank: Annotated[Float, _flag("The share of crops that are a drawn, empty backdrop.")] = None,
+    focus: Annotated[Float, _flag("The share of crops that are placed over a head.")] = None,
     # The optimiser and the loss
     epochs: Annotated[Int, _flag("An epoch is one crop of each photo.")] = None,
     max_steps: Annotated[Int, _flag("Train for no more steps than this.")] = None,

@@ -20,6 +20,7 @@ class Augmentation:
     rescale: float = 1.0  # scale by up to this factor, or down to its inverse
     jitter: float = 0.0  # change brightness, contrast and colour by up to this share; some go grey
     blank: float = 0.0  # the share of crops that are a drawn backdrop with nobody in it
+    focus: float = 0.0  # the share of crops that are placed over a head, and not just anywhere
 
     def crop(self, sample: CachedSample, rng: np.random.Generator, out: Pixels) -> Points:
         """Fill `out` with a crop, mirrored half of the time, and return the points on it."""
@@ -30,6 +31,10 @@ class Augmentation:
         scale = self.rescale ** rng.uniform(-1, 1) if self.rescale > 1 else 1
         cut = min(round(side / scale), *sample.size)
         left, top, mirror = rng.integers([sample.size[0] - cut + 1, sample.size[1] - cut + 1, 2])
+        if self.focus and len(sample.points) and rng.random() < self.focus:
+            # Uniform crops rarely reach a photo's top edge, where the far, dense crowd is.
+            corner = rng.choice(sample.points).astype(int) - rng.integers(cut, size=2)
+            left, top = corner.clip(0, np.subtract(sample.size, cut))
         window = sample.pixels()[top : top + cut, left : left + cut]
         points = sample.points - np.array([left, top], np.float32)
         points = points[((points >= 0) & (points < cut)).all(axis=1)] * np.float32(side / cut)

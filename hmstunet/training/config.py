@@ -37,6 +37,18 @@ RECIPES: dict[str, dict[str, Any]] = {
         "weight_decay": 0.05,
         "drop_test_copies": True,
     },
+    "refine": {
+        **_SHORT_RUN,
+        "epochs": 60,
+        "lr": 3e-4,
+        "encoder_lr": 1e-4,
+        "warmup_steps": 100,
+        "weight_decay": 0.05,
+        "drop_test_copies": True,
+        "freeze_bn": True,
+        "focus": 0.7,
+        "transport_weight": 0.03,
+    },
     "custom": {**_SHORT_RUN, "epochs": 100, "lr": 1e-4, "warmup_steps": 20},
 }
 _MINIMA = {
@@ -74,6 +86,7 @@ class TrainConfig:
     rescale: float = 1.0
     jitter: float = 0.0
     blank: float = 0.0
+    focus: float = 0.0
     seed: int = 0
     # The optimiser and the loss
     epochs: int | None = 1000
@@ -106,7 +119,7 @@ class TrainConfig:
             value = getattr(self, name)
             if value is not None and not least <= value < math.inf:
                 raise InputError(f"{flag(name)} must be at least {least}, got {value}")
-        for name in ("jitter", "blank", "average"):
+        for name in ("jitter", "blank", "focus", "average"):
             if not 0 <= (value := getattr(self, name)) < 1:
                 raise InputError(f"{flag(name)} must be at least 0 and under 1, got {value}")
         if not 0 < self.lr < math.inf:

@@ -35,6 +35,8 @@ def resolve_config(datasets: Sequence[Dataset], **flags: Any) -> TrainConfig:
     public data set's recipe or a flag sets them.
     """
     recipe = flags.pop("recipe", datasets[0].recipe)
+    if recipe == "refine" and "weights" not in flags:
+        raise InputError("--recipe refine goes on from a trained model; give it with --weights")
     if "weights" in flags:
         header = checkpoint.load_header(flags["weights"])
         for name, value in asdict(header.model).items():

@@ -61,7 +61,7 @@ class Trainer:
         resize = Resize(config.min_side, config.max_side, config.long_side)
         cache_dir = config.cache_dir or default_cache_dir()
         samples = cache_samples(splits.train, resize, config.crop, cache_dir)
-        augmentation = Augmentation(config.rescale, config.jitter, config.blank)
+        augmentation = Augmentation(config.rescale, config.jitter, config.blank, config.focus)
         self.loader = CropLoader(samples, config.crop, config.batch_size, config.seed, augmentation)
         self.total_steps = config.total_steps(self.loader.steps_per_epoch)
         self.val_every = config.val_every or self._affordable_val_every(resize)

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from PIL import Image, ImageDraw
@@ -50,3 +52,23 @@ def test_blank_crops_have_no_points(sample):
     blanks = [p for p, points in crops(sample, Augmentation(blank=0.25)) if not len(points)]
     assert 30 < len(blanks) < 70
     assert min(p.mean() for p in blanks) < 40 and max(p.mean() for p in blanks) > 215
+
+
+def test_focus_finds_a_head_in_a_far_corner(sample):
+    lone = replace(sample, points=np.array([[129.9, 0.1]], np.float32))
+    found = {
+        share: np.mean([len(points) for _, points in crops(lone, Augmentation(focus=share))])
+        for share in (0, 0.7)
+    }
+    assert found[0] < 0.03 and 0.6 < found[0.7] < 0.8
+
+
+def test_focused_points_stay_on_their_heads(sample):
+    for pixels, points in crops(sample, Augmentation(rescale=1.5, focus=0.9)):
+        x, y = points.astype(int).clip(0, SIDE - 1).T
+        assert len(points) and (pixels[y, x] > 200).all()
+
+
+def test_focus_crops_a_photo_of_nobody(sample):
+    empty = replace(sample, points=np.empty((0, 2), np.float32))
+    assert not any(len(points) for _, points in crops(empty, Augmentation(focus=0.9), 10))

@@ -1,4 +1,5 @@
 import errno
+import json
 import shutil
 import signal
 import subprocess
@@ -14,7 +15,7 @@ from hmstunet.inference.counter import CrowdCounter
 from hmstunet.training import trainer
 from hmstunet.training.folder import locked
 from hmstunet.training.step import TrainStep
-from tests.training.runs import FLAGS, assert_same_run, metrics
+from tests.training.runs import FLAGS, assert_same_run, metrics, record
 
 
 @pytest.fixture(scope="module")
@@ -143,3 +144,14 @@ def test_a_finished_run_can_be_made_longer(train, uninterrupted, tmp_path):
     run = shutil.copytree(uninterrupted, tmp_path / "run")
     assert "--max-steps was 8, now 9" in train("--resume", "--max-steps", "9").succeeded().err
     assert [line["step"] for line in metrics(run)] == [3, 6, 8, 9]
+
+
+def test_a_run_from_before_a_setting_existed_resumes(train, uninterrupted, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        before_call(patch, TrainStep, "__call__", 2, lambda: signal.raise_signal(signal.SIGINT))
+        train()
+    older = record(tmp_path / "run")
+    del older["settings"]["focus"]
+    (tmp_path / "run/run.json").write_text(json.dumps(older))
+    train("--resume").succeeded()
+    assert_same_run(tmp_path / "run", uninterrupted)

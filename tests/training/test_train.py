@@ -117,6 +117,23 @@ def test_fine_tuning_starts_from_the_checkpoint(cli, crowds, weights, tmp_path):
         resolve_config([open_dataset(crowds)], weights=weights, encoder="resnet18")
 
 
+def test_refining_needs_weights_and_keeps_their_statistics(cli, crowds, weights, tmp_path):
+    command = ["train", crowds, "--recipe", "refine", "--crop", "64", "--max-steps", "1"]
+    assert cli(*command, "--out", tmp_path / "refused").failed_with("refine", "--weights")
+    before = load_model(weights)[0].decoder.merges[0][1].running_var
+    for flags, kept in (([], True), (["--no-freeze-bn"], False)):
+        run = tmp_path / str(kept)
+        cli(*command, *flags, "--weights", weights, "--out", run).succeeded()
+        after = load_model(run / "last.safetensors")[0].decoder.merges[0][1].running_var
+        assert torch.equal(after, before) == kept
+
+
+def test_a_folder_named_twice_trains_twice_and_holds_out_the_same_photos(tmp_path):
+    dataset, config = open_dataset(layouts.shanghaitech(tmp_path)), from_recipe("sha")
+    once, twice = (choose_splits([dataset] * times, config) for times in (1, 2))
+    assert (twice.train, twice.val) == (2 * once.train, 2 * once.val)
+
+
 @pytest.mark.parametrize(
     ("factor", "message"), [(0.0, "all zeros"), (torch.nan, "not finite")], ids=["dead", "nan"]
 )
