@@ -17,6 +17,7 @@ from hmstunet.cli.options import (
     Weights,
     print_score,
 )
+from hmstunet.cli.startup import import_network
 from hmstunet.errors import InputError
 
 
@@ -29,6 +30,7 @@ def demo(
     backend: Backend = "auto",
 ) -> None:
     """Draw some crowds, train a small model and count them. Needs no download."""
+    import_network()
     from hmstunet.demo import run_demo
     from hmstunet.devices import pick_device
 
@@ -56,6 +58,7 @@ def predict(
         raise InputError(f"--every must be 0 or more seconds, got {every}")
     if heatmap_video and out is None:
         raise InputError("--heatmap-video needs --out, the folder to write it to")
+    import_network()
     from hmstunet.inference.counter import CrowdCounter
     from hmstunet.inference.predict import Predictor
     from hmstunet.inference.regions import Regions
@@ -98,6 +101,7 @@ def evaluate(
     for path in filter(None, (csv, plot, submission)):
         refuse_inside(path, [data])
 
+    import_network()
     from hmstunet.devices import join_world, pick_device
     from hmstunet.inference import evaluate as scoring
     from hmstunet.inference.counter import CrowdCounter
@@ -148,6 +152,7 @@ def export(
     weights: Weights = None,
 ) -> None:
     """Export a model to ONNX, and check it against PyTorch."""
+    import_network()
     from hmstunet.inference.export import export_half, export_onnx
 
     if out.suffix.lower() == ".safetensors":

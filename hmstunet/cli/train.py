@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from hmstunet.cli.options import Backend, Device, Json, LabelFrame, print_score
+from hmstunet.cli.startup import import_network
 from hmstunet.errors import InputError
 from hmstunet.training.config import RECIPES, Precision, Schedule, ValidateOn, flag
 
@@ -105,6 +106,7 @@ def train(
 
     datasets = [open_dataset(root, label_frame) for root in data]
 
+    import_network()
     from hmstunet.devices import join_world, pick_device
     from hmstunet.training import experiment
 

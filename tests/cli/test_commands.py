@@ -22,6 +22,11 @@ def test_help_imports_nothing_heavy():
     assert result.stdout.startswith("Usage: hmstunet train") and "--max-steps" in result.stdout
 
 
+def test_the_collector_is_on_again_after_the_import():
+    code = "import gc, hmstunet.cli.startup as s; s.import_network(); print(gc.isenabled())"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "True\n"
+
+
 def test_the_version_is_the_packages(cli):
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
     assert cli("--version").out == f"hmstunet {project['version']}\n"
