@@ -15,6 +15,12 @@ def attention(size):
     return call_of(dilated_attention_packed, [qkv], grad_out, "both")
 
 
+def copy(size):
+    """A control. It only fills a fresh buffer, of the size of attention's gradient."""
+    qkv = random(*size.at(8), 3, 12, 16)
+    return lambda: [qkv.clone()]
+
+
 def depthwise(size):
     x, grad_out = random(2, *size.at(8), 192)
     function = functools.partial(depthwise_conv_norm, backend="fused")
@@ -27,7 +33,7 @@ def transport(size):
 
 
 @pytest.mark.parametrize("rival", ["usual", "one thread", "ten times"])
-@pytest.mark.parametrize("kernel", [attention, depthwise, transport])
+@pytest.mark.parametrize("kernel", [attention, depthwise, transport, copy])
 def test_scaling(request, measure, kernel, rival):
     if rival == "one thread":
         if ON_GPU:
