@@ -97,9 +97,9 @@ def part_of(model, part, images):
 
 
 @pytest.mark.parametrize("rival", ["fused", "published"])
-@pytest.mark.parametrize("part", PARTS)
-def test_part(measure, dtype, part, rival):
-    size = Input(8 if ON_GPU else 1, 512, 512)
+@pytest.mark.parametrize(("part", "side"), [*((part, 512) for part in PARTS), ("network", 1024)])
+def test_part(measure, dtype, part, side, rival):
+    size = Input(8 * 512**2 // side**2 if ON_GPU else 1, side, side)
     model, (points, offsets) = networks.network(rival), crowd(size)
 
     def build():
