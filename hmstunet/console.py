@@ -4,7 +4,6 @@ import logging
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
 
 from rich.console import Console
 from rich.progress import (
@@ -14,8 +13,6 @@ from rich.progress import (
     TextColumn,
     TimeRemainingColumn,
 )
-
-T = TypeVar("T")
 
 log = logging.getLogger("hmstunet")
 _console = Console(stderr=True)
@@ -55,7 +52,7 @@ def progress_bar() -> Iterator[Progress]:
         yield progress
 
 
-def track(items: Iterable[T], description: str, total: int | None = None) -> Iterator[T]:
+def track[T](items: Iterable[T], description: str, total: int | None = None) -> Iterator[T]:
     """Iterate under a progress bar."""
     with progress_bar() as progress:
         yield from progress.track(items, total, description=description)

@@ -3,13 +3,9 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 
-def prefetch(
+def prefetch[T, R](
     function: Callable[[T], R], items: Iterable[T], *, workers: int = 1
 ) -> Iterator[Future[R]]:
     """Yield `function(item)` for each item in order, computed at most `workers` items ahead.

@@ -3,7 +3,6 @@
 import hashlib
 import os
 import shutil
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,12 +37,6 @@ class CachedSample:
         """Mapped anew each time: a map holds a file open, and a data set has thousands."""
         with self.file.open("rb") as file:
             return np.memmap(file, np.uint8, "r", shape=(self.size[1], self.size[0], 3))
-
-
-def default_cache_dir() -> Path:
-    if folder := os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA"):
-        return Path(folder, "hmstunet")
-    return Path.home() / ("Library/Caches" if sys.platform == "darwin" else ".cache") / "hmstunet"
 
 
 def cache_samples(

@@ -23,7 +23,7 @@ def signature(image: Image.Image) -> NDArray[np.float32]:
     thumbnail = image.resize(_THUMBNAIL, Image.Resampling.BOX).convert("L")
     values = np.asarray(thumbnail, np.float32).ravel()
     values = values - values.mean()
-    return np.asarray(values / max(np.linalg.norm(values), 1e-6), np.float32)
+    return np.asarray(values / max(float(np.linalg.norm(values)), 1e-6), np.float32)
 
 
 def without_copies(samples: Sequence[Sample], others: Sequence[Sample]) -> list[Sample]:

@@ -4,7 +4,7 @@ import hashlib
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Literal, TypeAlias
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,8 +14,8 @@ from hmstunet.data.images import ImageHeader, Size, read_header
 from hmstunet.data.labels import Labels, Points
 from hmstunet.errors import InputError
 
-Frame: TypeAlias = Literal["auto", "upright", "stored"]
-ProblemKind: TypeAlias = Literal[
+type Frame = Literal["auto", "upright", "stored"]
+type ProblemKind = Literal[
     "missing", "unreadable", "ambiguous", "misplaced", "orphaned", "outside", "duplicate", "other"
 ]
 _FATAL = ("missing", "unreadable", "ambiguous", "misplaced")

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,9 +15,9 @@ from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from hmstunet.errors import InputError, cause_of
 
-Pixels: TypeAlias = NDArray[np.uint8]  # [H, W, 3]
-Size: TypeAlias = tuple[int, int]  # width, height
-ImageSource: TypeAlias = str | os.PathLike[str] | Image.Image | Pixels
+type Pixels = NDArray[np.uint8]  # [H, W, 3]
+type Size = tuple[int, int]  # width, height
+type ImageSource = str | os.PathLike[str] | Image.Image | Pixels
 
 MAX_PIXELS = 250_000_000
 # HEIC is listed so that such a photo is reported, rather than passed over, without Pillow's plugin.

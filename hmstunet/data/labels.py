@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 from xml.etree import ElementTree
 
 import numpy as np
@@ -15,7 +15,7 @@ from hmstunet.data.images import Size
 from hmstunet.data.tables import read_table
 from hmstunet.errors import InputError, cause_of
 
-Points: TypeAlias = NDArray[np.float32]  # [N, 2] as (x, y), in pixels from the top left corner
+type Points = NDArray[np.float32]  # [N, 2] as (x, y), in pixels from the top left corner
 
 _TABLE_SUFFIXES = frozenset({".csv", ".tsv", ".txt"})
 LABEL_SUFFIXES = _TABLE_SUFFIXES | {".npy", ".mat", ".json", ".xml"}

@@ -61,7 +61,7 @@ class CropLoader:
         """The batch of a step, or the crops at `slots` in it."""
         slots = range(self.batch_size) if slots is None else slots
         epoch, index = divmod(step, self.steps_per_epoch)
-        order = np.random.default_rng([self.seed, 0, epoch]).permutation(len(self.samples))
+        order = np.random.default_rng([self.seed, 0, epoch]).permutation(len(self.samples)).tolist()
         images = np.empty((len(slots), self.crop, self.crop, 3), np.uint8)
         points = [
             self.augmentation.crop(

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import product
+from itertools import batched, product
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +20,7 @@ from hmstunet.devices import pick_device
 from hmstunet.errors import InputError
 from hmstunet.model import STRIDE
 from hmstunet_kernels import Backend
+from hmstunet_kernels.accuracy import true_fp32
 
 # Pixels in one batch of tiles. They are fixed, so that a count does not depend on free memory.
 _CPU_BATCH_PIXELS = 1 << 18
@@ -94,7 +95,7 @@ class CrowdCounter:
     def count(self, photo: Prepared) -> Prediction:
         """The second half of a call: run the network, in fp32."""
         fp32 = torch.autocast(self.device.type, enabled=False)
-        with torch.inference_mode(), fp32, _evaluating(self.model):
+        with torch.inference_mode(), fp32, true_fp32(), _evaluating(self.model):
             density = self._density(photo.pixels)
         count = float(density.sum(dtype=np.float64))
         if not math.isfinite(count):
@@ -112,8 +113,7 @@ class CrowdCounter:
         batch_size = max(budget // (height * width * STRIDE**2), 1)
 
         density = torch.empty(rows, columns, device=self.device)
-        for start in range(0, len(corners), batch_size):
-            batch = corners[start : start + batch_size]
+        for batch in batched(corners, batch_size):
             # The last tiles step back inside the photo, and give only the cells still missing.
             origins = [(min(y, rows - height), min(x, columns - width)) for y, x in batch]
             maps = self.model(self._tiles(pixels, origins, height, width))[:, 0]

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -36,6 +37,11 @@ def export_onnx(weights: Path | None, out: Path) -> float:
     """Write `image [B, 3, H, W] -> density [B, 1, h, w]`. Returns the largest relative error."""
     if out.suffix.lower() != ".onnx":
         raise InputError(f"{out}: the name must end in .onnx, or in .safetensors for fp16 weights")
+    if sys.version_info >= (3, 15) and not find_spec("onnxruntime"):
+        raise InputError(
+            "export checks its result with onnxruntime, which has no build for Python 3.15 yet; "
+            "export under Python 3.14"
+        )
     if not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
         raise InputError("export needs ONNX's packages: pip install 'hmstunet[export]'")
     from onnxscript import optimizer

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,8 +20,8 @@ from hmstunet.data.labels import labelme_size, reading
 from hmstunet.errors import InputError
 from hmstunet.inference.counter import Prediction
 
-Axis: TypeAlias = NDArray[np.float64]
-Covers: TypeAlias = Callable[[Axis, Axis], NDArray[np.bool_]]  # xs [w], ys [h] -> [h, w]
+type Axis = NDArray[np.float64]
+type Covers = Callable[[Axis, Axis], NDArray[np.bool_]]  # xs [w], ys [h] -> [h, w]
 
 _PROBES = 4  # along each side of a cell
 _MOST_COLOURS = 32
@@ -154,7 +154,7 @@ def _read_mask(path: Path) -> Iterator[tuple[str, Region]]:
         if ((grey > 32) & (grey < 224)).mean() < 0.05 and (
             (grey >= 224).sum() > (grey > 32).sum() / 2
         ):
-            values, found = grey > 127, np.array([True])
+            values, found = (grey > 127).astype(values.dtype), np.array([1], found.dtype)
         elif len(found) > _MOST_COLOURS:
             raise InputError(
                 f"{path}: has {len(found)} colours; a mask is white on black, or a PNG with "
