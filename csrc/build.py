@@ -19,14 +19,14 @@ CSRC = Path(__file__).resolve().parent
 OLDEST_CUDA = (12, 0)
 # A family's first member: its machine code runs on the later ones.
 ARCHITECTURES = (80, 90, 100, 110, 120)
-# Every *_simd.cpp is compiled for each of these, and cpu.h picks one at run time.
+# Every *simd.cpp is compiled for each of these, and common/cpu.h picks one at run time.
 INSTRUCTION_SETS: dict[str, list[str]] = {"baseline": []}
 if platform.machine() == "x86_64":
     INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma"]
     INSTRUCTION_SETS["avx512"] = ["-mfma", *(f"-mavx512{part}" for part in ("f", "vl", "bw", "dq"))]
 
 CXX = shlex.split(os.environ.get("CXX", "c++"))
-HOST_FLAGS = ["-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden", "-fopenmp", "-Wall"]
+HOST_FLAGS = ["-std=c++20", f"-I{CSRC}", "-O3", "-fPIC", "-fvisibility=hidden", "-fopenmp", "-Wall"]
 
 
 @dataclass(frozen=True)
@@ -88,31 +88,36 @@ def gencode_flags(nvcc: Path) -> list[str]:
     ]
 
 
+def _name(source: Path) -> str:
+    return f"{source.parent.name}_{source.stem}"
+
+
 def host_units(flags: Sequence[str] = ()) -> list[Unit]:
     """The bindings and the CPU kernels."""
     command = [*CXX, *HOST_FLAGS, *flags]
     units = []
-    for source in sorted(CSRC.glob("*.cpp")):
-        if source.stem.endswith("_simd"):
+    for source in sorted(CSRC.rglob("*.cpp")):
+        if source.stem.endswith("simd"):
             units += [
-                Unit(f"{source.stem}_{isa}", source, [*command, f"-DSIMD_ISA={isa}", *isa_flags])
+                Unit(f"{_name(source)}_{isa}", source, [*command, f"-DSIMD_ISA={isa}", *isa_flags])
                 for isa, isa_flags in INSTRUCTION_SETS.items()
             ]
         elif source.stem == "bindings":
             includes = [pybind11.get_include(), sysconfig.get_path("include")]
             units.append(Unit("bindings", source, [*command, *(f"-isystem{i}" for i in includes)]))
         else:
-            units.append(Unit(source.stem, source, command))
+            units.append(Unit(_name(source), source, command))
     return units
 
 
 def cuda_units(command: Sequence[str]) -> list[Unit]:
-    return [Unit(f"{source.stem}_cu", source, command) for source in sorted(CSRC.glob("*.cu"))]
+    return [Unit(f"{_name(source)}_cu", source, command) for source in sorted(CSRC.rglob("*.cu"))]
 
 
 def nvcc_command(nvcc: Path) -> list[str]:
     threads = "--threads=" + os.environ.get("MAX_JOBS", "0")  # An architecture on each.
-    return [str(nvcc), threads, "-std=c++17", "-O3", "-Xcompiler=-fPIC,-fvisibility=hidden"]
+    flags = ["-std=c++17", f"-I{CSRC}", "-O3", "-Xcompiler=-fPIC,-fvisibility=hidden"]
+    return [str(nvcc), threads, *flags]
 
 
 def build_extension(target: Path, directory: Path) -> None:

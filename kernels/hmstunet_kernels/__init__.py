@@ -2,11 +2,14 @@
 
 from .attention.module import DilatedAttention
 from .attention.op import dilated_attention, dilated_attention_packed
-from .backend import Backend, BackendUnavailableError, OpStatus, backend_for, op_status
+from .backend import Backend, BackendUnavailableError
 from .depthwise.op import depthwise_conv_norm
 from .dynamic_conv.module import DynamicConv2d
 from .dynamic_conv.op import aggregate_kernels, dynamic_conv2d
+from .ops import OpStatus, backend_for, op_status
 from .sinkhorn.op import sinkhorn
+from .tuning.results import Tuning
+from .tuning.tune import tune
 
 __all__ = [
     "Backend",
@@ -14,6 +17,7 @@ __all__ = [
     "DilatedAttention",
     "DynamicConv2d",
     "OpStatus",
+    "Tuning",
     "aggregate_kernels",
     "backend_for",
     "depthwise_conv_norm",
@@ -22,4 +26,5 @@ __all__ = [
     "dynamic_conv2d",
     "op_status",
     "sinkhorn",
+    "tune",
 ]

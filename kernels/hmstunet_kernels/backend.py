@@ -1,46 +1,25 @@
-"""Which implementation of an op runs on a device, and why."""
+"""Which plan of an op runs on a device, and why."""
 
 import functools
 import importlib.util
 import warnings
-from dataclasses import dataclass
 from types import ModuleType
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import torch
 
-from . import native
+from . import choices, native
+from .declaration import REFERENCE, Inputs, Language, Op, Problem
 
 Backend = Literal["auto", "fused", "reference"]
-Op = Literal["attention", "aggregation", "sinkhorn", "depthwise"]
 
 _BACKENDS = get_args(Backend)
-_KERNELS: dict[Op, dict[str, str]] = {
-    "attention": {"cuda": "Triton", "cpu": "C++"},
-    "aggregation": {"cuda": "CUDA"},
-    "sinkhorn": {"cuda": "CUDA", "cpu": "C++"},
-    "depthwise": {"cuda": "Triton", "cpu": "C++"},
-}
-# cuDNN may beat this kernel, so "auto" leaves it alone until a GPU timing says otherwise.
-_ONLY_ON_REQUEST = (("depthwise", "cuda"),)
+_ALL_DROPPED = "each of its plans failed `tune`'s check on this device"
 _import = functools.cache(importlib.import_module)
 
 
 class BackendUnavailableError(RuntimeError):
     """`backend="fused"` was asked for where the kernel cannot run."""
-
-
-@dataclass(frozen=True)
-class OpStatus:
-    """What `backend="auto"` does with one op on one device."""
-
-    op: Op
-    backend: Literal["fused", "reference"]
-    reason: str
-    has_kernel: bool
-    """Whether the op has a kernel for this kind of device."""
-    can_fuse: bool
-    """Whether `backend="fused"` works."""
 
 
 def kernel_family(device: torch.device) -> str:
@@ -58,74 +37,89 @@ def check_backend(backend: Backend) -> None:
         raise ValueError(f"backend must be 'auto', 'fused' or 'reference', got {backend!r}")
 
 
-def backend_for(op: Op, backend: Backend, device: torch.device) -> Backend:
-    """The backend that a module passes to `op`: its "fused" demands only kernels that exist."""
+def choose[Shape: tuple[Any, ...]](
+    op: Op[Shape], shape: Shape, inputs: Inputs, dtype: torch.dtype, backend: Backend
+) -> str:
+    """The plan for one call, which is REFERENCE or one of the op's own. It never tunes."""
     check_backend(backend)
+    assert inputs[0] is not None
+    device = inputs[0].device
     family = kernel_family(device)
-    if family not in _KERNELS[op] or (backend == "auto" and (op, family) in _ONLY_ON_REQUEST):
-        return "reference"
-    return backend
-
-
-def use_fused(
-    op: Op, backend: Backend, device: torch.device, dtype: torch.dtype, limit: str | None = None
-) -> bool:
-    """Whether this call runs the kernel. `limit` says how its arguments exceed the kernel's."""
-    if backend != "fused" and backend_for(op, backend, device) == "reference":
-        return False
+    if backend == "reference" or (backend == "auto" and family not in op.kernels):
+        return REFERENCE
+    reason = obstacle(op, device) or op.limit(shape)
     if dtype not in native.DTYPE_CODES:
-        limit = f"it takes float32, bfloat16 or float16, got {dtype}"
-    reason = _obstacle(op, device) or limit
+        reason = reason or f"it takes float32, bfloat16 or float16, got {dtype}"
     if reason is None:
-        return True
+        backward = torch.is_grad_enabled() and any(
+            x is not None and x.requires_grad for x in inputs
+        )
+        if choices.is_recording():
+            batch = [x if x is None else x.cpu() for x in inputs] if op.workload else None
+            choices.record(Problem(op, shape, dtype, device, backward, batch))
+            return REFERENCE
+        key = (op.name, device, dtype, _known_sizes(shape), backward)
+        if plan := choices.best(key, op.plans(family), backend == "fused"):
+            return plan
+        reason = _ALL_DROPPED
     if backend == "fused":
-        raise BackendUnavailableError(f"the fused {op} kernel cannot run: {reason}")
-    if kernel_family(device) == "cuda" and not torch.compiler.is_compiling():
-        _warn_once(f"hmstunet_kernels: {op} falls back to its slower reference: {reason}")
-    return False
+        raise BackendUnavailableError(f"the fused {op.name} kernel cannot run: {reason}")
+    if family == "cuda" and not torch.compiler.is_compiling():
+        _warn_once(f"hmstunet_kernels: {op.name} falls back to its slower reference: {reason}")
+    return REFERENCE
 
 
-def op_status(device: torch.device | str) -> list[OpStatus]:
-    """Each op's backend on `device`, with the reason."""
-    device = torch.empty(0, device=device).device  # Gives a bare "cuda" its index.
+def _known_sizes(shape: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """None in a graph that is compiled for any size, which therefore takes the default plan."""
+    if torch.compiler.is_compiling():
+        from torch.fx.experimental.symbolic_shapes import has_static_value
+
+        for value in shape:
+            for size in value if isinstance(value, tuple) else (value,):
+                if not has_static_value(size):
+                    return None
+    return tuple(shape)
+
+
+def obstacle(op: Op[Any], device: torch.device) -> str | None:
+    """Why none of an op's kernels can run on `device`, or None if they can."""
     family = kernel_family(device)
-    statuses = []
-    for op, kernels in _KERNELS.items():
-        if reason := _obstacle(op, device):
-            statuses.append(OpStatus(op, "reference", reason, family in kernels, False))
-        elif (op, family) in _ONLY_ON_REQUEST:
-            reason = "its kernel is not yet measured against cuDNN; backend='fused' runs it"
-            statuses.append(OpStatus(op, "reference", reason, True, True))
-        else:
-            statuses.append(OpStatus(op, "fused", f"{kernels[family]} kernel", True, True))
-    return statuses
+    if family not in op.kernels:
+        return f"it has no {family} kernel"
+    return _obstacle(op.kernels[family].language, device)
 
 
 @torch.compiler.assume_constant_result
-def _obstacle(op: Op, device: torch.device) -> str | None:
-    family = kernel_family(device)
-    if family not in _KERNELS[op]:
-        return f"it has no {family} kernel"
-    return toolchain_problem(_KERNELS[op][family], device)
+def _obstacle(language: Language, device: torch.device) -> str | None:
+    return hardware_problem(device) or toolchain_problem(language, device)
 
 
 @functools.cache
-def toolchain_problem(language: str, device: torch.device) -> str | None:
-    """Why kernels written in `language` cannot run on `device`, or None if they can."""
-    if language != "C++":
-        if torch.version.hip:
-            return "AMD GPUs are not supported"
-        major, minor = torch.cuda.get_device_capability(device)
-        if major < 8:
-            return f"it needs compute capability 8.0 or later, and this GPU has {major}.{minor}"
+def hardware_problem(device: torch.device) -> str | None:
+    """Why no install could run our kernels on this device, or None."""
+    if device.type != "cuda":
+        return None
+    if torch.version.hip:
+        return "AMD GPUs are not supported"
+    major, minor = torch.cuda.get_device_capability(device)
+    if major < 8:
+        return f"it needs compute capability 8.0 or later, and this GPU has {major}.{minor}"
+    return None
+
+
+@functools.cache
+def toolchain_problem(language: Language, device: torch.device) -> str | None:
+    """Why this install cannot run kernels written in `language` on `device`, or None."""
     if language == "Triton":
         return None if importlib.util.find_spec("triton") else "Triton is not installed"
     try:
         extension = native.extension()
     except ImportError as error:
         return f"the extension does not load ({error}); on Linux, {native.REBUILD}"
-    if language == "CUDA" and (problem := extension.cuda_problem(device.index)):
-        return f"{problem}; {native.REBUILD}"
+    if language == "CUDA":
+        with native.current_device(device):
+            if problem := extension.cuda_problem(device.index):
+                return f"{problem}; {native.REBUILD}"
     return None
 
 

@@ -25,9 +25,11 @@ def check_tensor(
         raise TypeError(f"{name} must be {' or '.join(map(str, dtypes))}, got {tensor.dtype}")
     if device is not None and tensor.device != device:
         raise ValueError(f"{name} must be on {device} like the other inputs, got {tensor.device}")
-    fits = tensor.dim() == len(shape)
-    for wanted, size in zip(shape, tensor.shape, strict=False):
-        fits = fits and (isinstance(wanted, str) or wanted == size)
+    sizes = tensor.shape
+    fits = len(sizes) == len(shape)
+    for wanted, size in zip(shape, sizes, strict=False):
+        if type(wanted) is not str and wanted != size:
+            fits = False
     if not fits:
         wanted = ", ".join(map(str, shape))
         raise ValueError(f"{name} must have shape [{wanted}], got {list(tensor.shape)}")
@@ -53,9 +55,9 @@ def check_real(name: str, value: float, *, above: float = -math.inf) -> None:
         raise ValueError(f"{name} must be finite and above {above}, got {value}")
 
 
-def map_limit(x: Tensor) -> str | None:
+def map_limit(height: int, width: int) -> str | None:
     """Kernels count one image's pixels in 32 bits, with room for their windows."""
-    if x.shape[1] * x.shape[2] > 2**27:
+    if height * width > 2**27:
         return "it takes maps of up to 2**27 pixels"
     return None
 

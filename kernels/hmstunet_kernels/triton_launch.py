@@ -5,6 +5,8 @@ from typing import Any
 import torch
 import triton.language as tl
 
+from .native import current_device
+
 
 class Constants:
     """What a kernel is compiled for, as one `tl.constexpr` argument with attributes.
@@ -24,7 +26,8 @@ class Constants:
 def launch(kernel: Any, device: torch.device, programs: int, warps: int, *arguments: Any) -> None:
     """Launch on the tensors' device, which need not be the current one, and its current stream.
 
-    Grids have one axis, because the other two stop at 65,535 programs.
+    Grids have one axis, because the other two stop at 65,535 programs. Later Tritons fuse a
+    multiply with an add only when asked, and attention needs a quarter more instructions without.
     """
-    with torch.cuda.device(device.index if device.type == "cuda" else -1):
-        kernel[(programs,)](*arguments, num_warps=warps)
+    with current_device(device):
+        kernel[(programs,)](*arguments, num_warps=warps, enable_fp_fusion=True)

@@ -1,4 +1,6 @@
-"""Launches the C++ attention kernels of csrc/attention_cpu.cpp."""
+"""Launches the C++ attention kernels of csrc/attention/."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,12 +10,10 @@ from .problem import Rows, Window
 
 
 def forward(q: Rows, k: Rows, v: Rows, out: Tensor, window: Window) -> None:
-    sources = [_readable(x) for x in (q, k, v)]
     result = Rows(out, out.shape[3] * out.shape[4])
     target = _writable(result)
-    native.extension().attention_forward_cpu(
-        _problem(target.tensor, window), *map(_pointer, (*sources, target))
-    )
+    maps = _fields(q=_readable(q), k=_readable(k), v=_readable(v), out=target)
+    native.call("attention_forward", **_problem(target.tensor, window), **maps)
     _deliver(target, result)
 
 
@@ -27,29 +27,37 @@ def backward(
     grad_v: Rows | None,
     window: Window,
 ) -> None:
-    sources = [_readable(x) for x in (q, k, v, grad_out)]
+    q, k, v, grad_out = map(_readable, (q, k, v, grad_out))
     results = (grad_q, grad_k, grad_v)
-    targets = [x and _writable(x) for x in results]
-    problem = _problem(sources[0].tensor, window)
-    workspace = None
+    grad_q, grad_k, grad_v = targets = [x and _writable(x) for x in results]
+    problem, workspace = _problem(q.tensor, window), None
     if grad_k or grad_v:
-        size = native.extension().attention_workspace(problem)
+        size = native.call("attention_workspace", **problem)
         workspace = q.tensor.new_empty(size, dtype=torch.float32)
-    pointers = [_pointer(x) for x in (*sources, *targets)]
-    native.extension().attention_backward_cpu(problem, pointers, native.address(workspace))
+    maps = _fields(q=q, k=k, v=v, grad_out=grad_out, grad_q=grad_q, grad_k=grad_k, grad_v=grad_v)
+    native.call("attention_backward", **problem, **maps, workspace=workspace)
     for target, result in zip(targets, results, strict=True):
         if target and result:
             _deliver(target, result)
 
 
-def _problem(x: Tensor, window: Window) -> object:
-    return native.extension().AttentionProblem(
-        *x.shape, *window, native.DTYPE_CODES[x.dtype], torch.get_num_threads()
-    )
+def _problem(x: Tensor, window: Window) -> dict[str, Any]:
+    sizes = dict(zip(("batch", "height", "width", "heads", "head_size"), x.shape, strict=True))
+    return sizes | {
+        "kernel_size": window.kernel_size,
+        "dilations": window.dilations,
+        "scale": window.scale,
+        "masked": window.masked,
+        "dtype": x.dtype,
+        "threads": torch.get_num_threads(),
+    }
 
 
-def _pointer(x: Rows | None) -> tuple[int, int]:
-    return (x.tensor.data_ptr(), x.pitch) if x else (0, 0)
+def _fields(**maps: Rows | None) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for name, rows in maps.items():
+        fields[name], fields[f"{name}_pitch"] = rows or (None, 0)
+    return fields
 
 
 # The C++ reads and writes fp32 and bf16. Not every CPU converts fp16, so torch does that.

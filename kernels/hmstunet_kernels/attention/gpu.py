@@ -1,30 +1,15 @@
 """Launches the Triton attention kernels."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..triton_launch import Constants, launch
+from .declaration import TILINGS
 from .kernels import attention_forward_kernel, attention_keys_kernel, attention_queries_kernel
 from .problem import Rows, Window
-
-
-class Tiling(NamedTuple):
-    rows: int
-    """Pixels in a column. More of them share more taps, and take more registers."""
-    warps: int
-
-
-def tiling(forward: bool, kernel_size: int) -> Tiling:
-    """Chosen from the machine code for sm_80 and sm_90. Not yet measured on a GPU.
-
-    Four rows keep the forward under 100 registers, and would take the backward to 200.
-    """
-    if kernel_size != 3:
-        return Tiling(rows=1, warps=4)
-    return Tiling(rows=4 if forward else 2, warps=4)
 
 
 @functools.cache
@@ -36,7 +21,8 @@ def _constants(
     dilations: tuple[int, ...],
     masked: bool,
     pitches: tuple[int, ...],
-    tile: Tiling,
+    rows: int,
+    warps: int,
 ) -> Constants:
     """All that the kernels are compiled for. The batch and the map's size are not in it."""
     block_d = 1 << (d - 1).bit_length()
@@ -60,8 +46,8 @@ def _constants(
         BLOCK_D=block_d,
         THREADS_PER_HEAD=threads_per_head,
         HEADS_PER_BLOCK=heads_per_block,
-        COLUMNS=32 * tile.warps // (threads_per_head * heads_per_block),
-        ROWS=tile.rows,
+        COLUMNS=32 * warps // (threads_per_head * heads_per_block),
+        ROWS=rows,
         **dict(zip(pitch_names, pitches, strict=False)),
     )
 
@@ -70,19 +56,23 @@ def _launcher(like: Tensor, window: Window, pitches: tuple[int, ...], forward: b
     """A function that launches a kernel over `like`, given its leading arguments."""
     batch, height, width, heads, d = like.shape
     size, dilations = window.kernel_size, tuple(window.dilations)
-    tile = tiling(forward, size)
-    constants = _constants(heads, d, like.dtype, size, dilations, window.masked, pitches, tile)
+    tiling = TILINGS[window.plan]
+    rows = 1 if size != 3 else tiling.forward_rows if forward else tiling.backward_rows
+    warps = tiling.warps
+    constants = _constants(
+        heads, d, like.dtype, size, dilations, window.masked, pitches, rows, warps
+    )
     # A dilation r cuts the rows into bands of r * ROWS, and each band into r strips of columns.
     strips = 0
     for dilation in dilations:
-        bands, rest = divmod(height, dilation * tile.rows)
+        bands, rest = divmod(height, dilation * rows)
         strips = max(strips, bands * dilation + min(rest, dilation))
     blocks = -(-strips * width // constants.values["COLUMNS"])
     programs = batch * blocks * heads // constants.values["HEADS_PER_BLOCK"]
 
     def run(kernel: Any, *arguments: Any) -> None:
         sizes = (height, width, blocks)
-        launch(kernel, like.device, programs, tile.warps, *arguments, *sizes, constants)
+        launch(kernel, like.device, programs, warps, *arguments, *sizes, constants)
 
     return run
 

@@ -62,7 +62,6 @@ def _window_sums(
 @triton.jit
 def _attention_weights(q_ptr, k_ptr, scale, place, C: tl.constexpr):
     dots = _window_dots(q_ptr, C.Q_PITCH, scale * LOG2_E, k_ptr, C.K_PITCH, place, C)
-    inside = place[0]
     weights = ()
     for row in tl.static_range(C.ROWS):
         logits = ()
@@ -70,7 +69,7 @@ def _attention_weights(q_ptr, k_ptr, scale, place, C: tl.constexpr):
         for t in tl.static_range(C.TAPS):
             logit = dots[row][t]
             if C.MASKED and t != C.CENTRE:
-                logit = tl.where(inside[row * C.K + t], logit, float("-inf"))
+                logit = tl.where(place.inside[row * C.K + t], logit, float("-inf"))
             logits += (logit,)
             top = tl.maximum(top, logit)
         powers = [tl.exp2(logit - top) for logit in logits]
@@ -135,8 +134,8 @@ def attention_keys_kernel(
         pairs = ()
         for t in tl.static_range(C.TAPS):
             pairs += (load_mirrored_pair(saved_ptr, place, row, t, C),)
-        weights += ([pair[0] for pair in pairs],)
-        grad_dots += ([pair[1] for pair in pairs],)
+        weights += ([pair.weight for pair in pairs],)
+        grad_dots += ([pair.grad_dot for pair in pairs],)
     if grad_k_ptr is not None:
         _window_sums(grad_dots, q_ptr, C.Q_PITCH, grad_k_ptr, C.GRAD_PITCH, place, C)
     if grad_v_ptr is not None:

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from ..backend import Backend, backend_for, check_backend
+from ..backend import Backend, check_backend
 from ..checks import check_count, check_tensor
+from ..ops import backend_for
 from .op import Border, check_options, dilated_attention_packed
 
 

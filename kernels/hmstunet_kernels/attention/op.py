@@ -15,11 +15,13 @@ from ..checks import (
     check_tensor,
     check_window,
     compute_dtype,
-    map_limit,
     widened,
 )
+from ..choices import run_reference
+from ..declaration import REFERENCE
 from ..registry import new_gradients, register, spread
-from .problem import MAX_HEAD_SIZE, MAX_KERNEL_SIZE, Rows, Window, as_rows
+from .declaration import ATTENTION, Shape
+from .problem import Rows, Window, as_rows
 from .reference import attention_reference
 
 Border = Literal["zeros", "mask"]
@@ -37,11 +39,16 @@ def _new_output(inputs: Sequence[Tensor], *_: object) -> Tensor:
 
 @register("attention_forward", fake=_new_output)
 def attention_forward(
-    inputs: Sequence[Tensor], kernel_size: int, dilations: Sequence[int], scale: float, masked: bool
+    inputs: Sequence[Tensor],
+    kernel_size: int,
+    dilations: Sequence[int],
+    scale: float,
+    masked: bool,
+    plan: str,
 ) -> Tensor:
     out = _new_output(inputs)
     if out.numel():
-        window = Window(kernel_size, dilations, scale, masked)
+        window = Window(kernel_size, dilations, scale, masked, plan)
         backends.launcher(__package__, out.device).forward(
             *map(as_rows, _split(inputs)), out, window
         )
@@ -57,6 +64,7 @@ def attention_backward(
     dilations: Sequence[int],
     scale: float,
     masked: bool,
+    plan: str,
 ) -> list[Tensor]:
     grads = new_gradients(grad_out, inputs, needs)
     if grad_out.numel():
@@ -65,7 +73,7 @@ def attention_backward(
         parts = _split(grads) if packed else spread(grads, needs)
         pitch = 3 * channels if packed else channels
         targets = [None if part is None else Rows(part, pitch) for part in parts]
-        window = Window(kernel_size, dilations, scale, masked)
+        window = Window(kernel_size, dilations, scale, masked, plan)
         sources = map(as_rows, (*_split(inputs), grad_out))
         backends.launcher(__package__, grad_out.device).backward(*sources, *targets, window)
     return grads
@@ -166,17 +174,18 @@ def _attend(
         scale = d**-0.5
     else:
         check_real("scale", scale)
-    window = (kernel_size, tuple(dilations), scale, border == "mask")
-
-    limit = map_limit(inputs[0])
-    if kernel_size > MAX_KERNEL_SIZE:
-        limit = f"it takes kernel_size up to {MAX_KERNEL_SIZE}, got {kernel_size}"
-    elif d > MAX_HEAD_SIZE:
-        limit = f"it takes heads of size up to {MAX_HEAD_SIZE}, got {d}"
-    device, dtype = inputs[0].device, compute_dtype(inputs[0])
+    masked, dtype = border == "mask", compute_dtype(inputs[0])
+    window = (kernel_size, tuple(dilations), scale, masked)
+    batch, height, width = inputs[0].shape[:3]
+    shape = Shape(batch, height, width, heads, d, kernel_size, window[1], masked, len(inputs) == 1)
     inputs = [x if x.dtype == dtype else x.to(dtype) for x in inputs]
-    if backends.use_fused("attention", backend, device, dtype, limit):
-        return DilatedAttentionFunction.apply(window, *inputs)
-    with autocast_off(device):  # Like the kernels, in fp32: logits overflow fp16.
-        q, k, v = _split([widened(x) for x in inputs])
-        return attention_reference(q, k, v, *window).to(dtype)
+    plan = backends.choose(ATTENTION, shape, inputs, dtype, backend)
+    if plan != REFERENCE:
+        return DilatedAttentionFunction.apply((*window, plan), *inputs)
+
+    def reference(*inputs: Tensor) -> Tensor:
+        with autocast_off(inputs[0].device):  # Like the kernels, in fp32: logits overflow fp16.
+            q, k, v = _split([widened(x) for x in inputs])
+            return attention_reference(q, k, v, *window).to(dtype)
+
+    return run_reference(reference, *inputs)

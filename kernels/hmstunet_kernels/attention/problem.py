@@ -7,15 +7,13 @@ from torch import Tensor
 
 from ..checks import dense
 
-MAX_KERNEL_SIZE = 7
-MAX_HEAD_SIZE = 128
-
 
 class Window(NamedTuple):
     kernel_size: int
     dilations: Sequence[int]
     scale: float
     masked: bool
+    plan: str
 
 
 class Rows(NamedTuple):

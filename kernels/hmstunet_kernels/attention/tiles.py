@@ -9,8 +9,37 @@ A tile has a row for each (column, head) and that head's channels along it, so t
 16 bytes of one head. `C` holds the compile-time constants of gpu.py.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
+
+
+class Place(NamedTuple):
+    """Where a program's tile lies. Tensors have an entry for each of the tile's rows."""
+
+    inside: tuple
+    """For each tap of the column, whether it is in the map."""
+    shifts: tuple
+    """From the column's top pixel to each tap, in pixels."""
+    pixel: tl.tensor
+    """The column's top pixel, counted through the batch."""
+    head: tl.tensor
+    pair: tl.tensor
+    """Where that pixel and head save the pair of their first tap."""
+    area: tl.tensor
+
+
+class Access(NamedTuple):
+    pointers: tl.tensor
+    mask: tl.tensor
+
+
+class Pair(NamedTuple):
+    """What the backward's first kernel saves for each tap."""
+
+    weight: tl.tensor
+    grad_dot: tl.tensor
 
 
 @triton.jit
@@ -46,7 +75,9 @@ def find_place(height, width, blocks, C: tl.constexpr):
     # The saved pairs are [B, HEAD_BLOCKS, K * K, H * W, HEADS_PER_BLOCK, 2].
     pair = (image * HEAD_BLOCKS + head_block) * C.TAPS * area + pixel
     pair = pair * C.HEADS_PER_BLOCK + head
-    return inside, shifts, image * area + pixel, head_block * C.HEADS_PER_BLOCK + head, pair, area
+    return Place(
+        inside, shifts, image * area + pixel, head_block * C.HEADS_PER_BLOCK + head, pair, area
+    )
 
 
 @triton.jit
@@ -54,39 +85,37 @@ def _address(
     ptr, PITCH: tl.constexpr, UNIT: tl.constexpr, place, tap: tl.constexpr, C: tl.constexpr
 ):
     """The pointers and the mask of one tap. `ptr` counts in units of UNIT channels."""
-    inside, shifts, pixel, head, _, _ = place
     lane = tl.arange(0, C.BLOCK_D // UNIT)[None, :]
-    start = ptr + (pixel * (PITCH // UNIT) + head * (C.D // UNIT))[:, None] + lane
-    mask = inside[tap][:, None]
+    start = ptr + (place.pixel * (PITCH // UNIT) + place.head * (C.D // UNIT))[:, None] + lane
+    mask = place.inside[tap][:, None]
     if C.BLOCK_D != C.D:
         mask &= lane < C.D // UNIT
-    return start + shifts[tap].to(tl.int64) * (PITCH // UNIT), mask
+    return Access(start + place.shifts[tap].to(tl.int64) * (PITCH // UNIT), mask)
 
 
 @triton.jit
 def load_tap(ptr, PITCH: tl.constexpr, place, tap: tl.constexpr, C: tl.constexpr):
     """One tap of the column in fp32, with zeros outside the map."""
     if C.PAIRED:  # One instruction per bf16 value, where a conversion takes up to two.
-        pointers, mask = _address(ptr.to(tl.pointer_type(tl.uint32)), PITCH, 2, place, tap, C)
-        words = tl.load(pointers, mask, other=0)
+        access = _address(ptr.to(tl.pointer_type(tl.uint32)), PITCH, 2, place, tap, C)
+        words = tl.load(access.pointers, access.mask, other=0)
         x = tl.interleave(words << 16, words >> 16 << 16).to(tl.float32, bitcast=True)
     else:
-        pointers, mask = _address(ptr, PITCH, 1, place, tap, C)
-        x = tl.load(pointers, mask, other=0).to(tl.float32)
+        access = _address(ptr, PITCH, 1, place, tap, C)
+        x = tl.load(access.pointers, access.mask, other=0).to(tl.float32)
     return x
 
 
 @triton.jit
 def store_pixel(ptr, PITCH: tl.constexpr, place, row: tl.constexpr, x, C: tl.constexpr):
-    pointers, mask = _address(ptr, PITCH, 1, place, row * C.K + C.CENTRE, C)
-    tl.store(pointers, x, mask)
+    access = _address(ptr, PITCH, 1, place, row * C.K + C.CENTRE, C)
+    tl.store(access.pointers, x, access.mask)
 
 
 @triton.jit
-def _pair_index(place, tap: tl.constexpr, t: tl.constexpr, C: tl.constexpr):
-    """Where the pixel at the column's `tap` keeps the pair of its own tap t, and if it does."""
-    inside, shifts, _, _, pair, area = place
-    return pair, (t * area + shifts[tap]) * C.HEADS_PER_BLOCK, inside[tap]
+def _pair_offset(place, tap: tl.constexpr, t: tl.constexpr, C: tl.constexpr):
+    """From `place.pair` to where the pixel at the column's `tap` keeps the pair of its tap t."""
+    return (t * place.area + place.shifts[tap]) * C.HEADS_PER_BLOCK
 
 
 @triton.jit
@@ -104,11 +133,12 @@ def _per_thread(x, C: tl.constexpr):
 @triton.jit
 def store_pair(ptr, place, row: tl.constexpr, t: tl.constexpr, low, high, C: tl.constexpr):
     """Saves two numbers for tap t of a pixel. Each head's first thread stores them as one word."""
-    pair, offset, inside = _pair_index(place, row * C.K + C.CENTRE, t, C)
+    offset = _pair_offset(place, row * C.K + C.CENTRE, t, C)
+    inside = place.inside[row * C.K + C.CENTRE]
     lane = tl.arange(0, 2 * C.THREADS_PER_HEAD)[None, :]
     values = tl.join(_per_thread(low, C), _per_thread(high, C))
     values = values.reshape(low.shape[0], 2 * C.THREADS_PER_HEAD)
-    pointers = ptr + 2 * pair[:, None] + lane + 2 * offset
+    pointers = ptr + 2 * place.pair[:, None] + lane + 2 * offset
     tl.store(pointers, values, inside[:, None] & (lane < 2))
 
 
@@ -119,8 +149,9 @@ def load_mirrored_pair(ptr, place, row: tl.constexpr, t: tl.constexpr, C: tl.con
     BITS: tl.constexpr = DTYPE.primitive_bitwidth
     HALF: tl.constexpr = tl.uint32 if BITS == 32 else tl.uint16
     WORD: tl.constexpr = tl.uint64 if BITS == 32 else tl.uint32
-    pair, offset, inside = _pair_index(place, row * C.K + t, C.TAPS - 1 - t, C)
-    word = tl.load(ptr.to(tl.pointer_type(WORD)) + pair + offset, inside, other=0)
+    offset = _pair_offset(place, row * C.K + t, C.TAPS - 1 - t, C)
+    inside = place.inside[row * C.K + t]
+    word = tl.load(ptr.to(tl.pointer_type(WORD)) + place.pair + offset, inside, other=0)
     low = word.to(HALF).to(DTYPE, bitcast=True)
     high = (word >> BITS).to(HALF).to(DTYPE, bitcast=True)
-    return low.to(tl.float32), high.to(tl.float32)
+    return Pair(low.to(tl.float32), high.to(tl.float32))

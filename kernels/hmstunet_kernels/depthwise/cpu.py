@@ -1,6 +1,7 @@
-"""Launches the C++ depthwise kernels of csrc/depthwise_cpu.cpp."""
+"""Launches the C++ depthwise kernels of csrc/depthwise/."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,8 +13,9 @@ from .table import as_table
 def forward(x: Tensor, parameters: Sequence[Tensor], out: Tensor, eps: float) -> None:
     x, table = _readable(x), as_table(*parameters)
     target = out if out.dtype == x.dtype else torch.empty_like(x)
-    addresses = map(native.address, (table, x, target))
-    native.extension().depthwise_forward_cpu(_problem(x, parameters[0], eps), *addresses)
+    native.call(
+        "depthwise_forward", **_problem(x, parameters[0], eps), table=table, x=x, out=target
+    )
     if target is not out:
         out.copy_(target)
 
@@ -33,9 +35,18 @@ def backward(
     if grad_x is not None:
         grad_z = torch.empty_like(x)
         target = grad_x if grad_x.dtype == x.dtype else torch.empty_like(x)
-    partials = table.new_zeros((native.extension().depthwise_parts(problem), *table.shape))
-    addresses = [native.address(t) for t in (table, x, grad_out, grad_z, target, partials)]
-    native.extension().depthwise_backward_cpu(problem, addresses, grad_weight is not None)
+    partials = table.new_zeros((native.call("depthwise_parts", **problem), *table.shape))
+    native.call(
+        "depthwise_backward",
+        **problem,
+        table=table,
+        x=x,
+        grad_out=grad_out,
+        grad_z=grad_z,
+        grad_x=target,
+        partials=partials,
+        weight_grad=grad_weight is not None,
+    )
     total = partials.sum(0)
     results = (target, total[:-3].T.reshape(parameters[0].shape), *total[-3:])
     for grad, result in zip((grad_x, grad_weight, *grad_vectors), results, strict=True):
@@ -43,10 +54,10 @@ def backward(
             grad.copy_(result)
 
 
-def _problem(x: Tensor, weight: Tensor, eps: float) -> object:
-    return native.extension().DepthwiseProblem(
-        *x.shape, weight.shape[3], eps, native.DTYPE_CODES[x.dtype], torch.get_num_threads()
-    )
+def _problem(x: Tensor, weight: Tensor, eps: float) -> dict[str, Any]:
+    sizes = dict(zip(("batch", "height", "width", "channels"), x.shape, strict=True))
+    settings = {"eps": eps, "dtype": x.dtype, "threads": torch.get_num_threads()}
+    return sizes | settings | {"kernel_size": weight.shape[3]}
 
 
 def _readable(x: Tensor) -> Tensor:

@@ -8,10 +8,21 @@ Nothing is saved between the passes but x: the backward convolves again. Sums ov
 row of partial sums per program, for the launcher to add up, so there are no atomics.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
 SIZES = ["height", "width", "blocks"]
+
+
+class Place(NamedTuple):
+    offset: tl.tensor
+    y: tl.tensor
+    x: tl.tensor
+    channel: tl.tensor
+    height: tl.tensor
+    width: tl.tensor
 
 
 @triton.jit
@@ -21,7 +32,7 @@ def _find_place(block, first_channel, height, width, blocks, C: tl.constexpr):
     y, x = column // width * C.ROWS, column % width
     channel = first_channel + tl.arange(0, C.BLOCK_C)[None, :]
     pixel = ((block // blocks).to(tl.int64) * height + y) * width + x
-    return pixel * C.CHANNELS + channel, y, x, channel, height, width
+    return Place(pixel * C.CHANNELS + channel, y, x, channel, height, width)
 
 
 @triton.jit
@@ -47,7 +58,7 @@ def _store(ptr, place, row, value, C: tl.constexpr):
 @triton.jit
 def _load_parameter(table_ptr, row, place, C: tl.constexpr):
     """A row of the fp32 table: the K * K taps, the bias, and LayerNorm's weight and bias."""
-    channel = place[3].broadcast_to(C.COLUMNS, C.BLOCK_C)
+    channel = place.channel.broadcast_to(C.COLUMNS, C.BLOCK_C)
     return tl.load(table_ptr + row * C.CHANNELS + channel, channel < C.CHANNELS, other=0)
 
 
@@ -77,14 +88,14 @@ def _channel_mean(x, C: tl.constexpr):
 @triton.jit
 def _normalise(z, eps, place, C: tl.constexpr):
     """z with zero mean and unit variance over the channels, and the factor that scaled it."""
-    centred = tl.where(place[3] < C.CHANNELS, z - _channel_mean(z, C), 0.0)
+    centred = tl.where(place.channel < C.CHANNELS, z - _channel_mean(z, C), 0.0)
     factor = tl.rsqrt(_channel_mean(centred * centred, C) + eps)
     return centred * factor, factor
 
 
 @triton.jit
 def _store_partial(ptr, index, x, place, C: tl.constexpr):
-    channel = place[3]
+    channel = place.channel
     total = tl.sum(x, 0, keep_dims=True)
     tl.store(ptr + index.to(tl.int64) * C.CHANNELS + channel, total, channel < C.CHANNELS)
 

@@ -14,13 +14,12 @@ from ..checks import (
     check_tensor,
     check_window,
     compute_dtype,
-    map_limit,
 )
+from ..choices import run_reference
+from ..declaration import REFERENCE
 from ..registry import new_gradients, register, spread
+from .declaration import DEPTHWISE, Shape
 from .reference import depthwise_reference
-
-MAX_KERNEL_SIZE = 7
-MAX_CHANNELS = 2048
 
 
 def _new_output(inputs: Sequence[Tensor], eps: float) -> Tensor:
@@ -75,8 +74,8 @@ def depthwise_conv_norm(
 ) -> Tensor:
     """ConvNeXt's depthwise convolution, zero-padded to keep the size, then LayerNorm.
 
-    On a GPU the kernel runs only with `backend="fused"`. The kernels give first derivatives in
-    reverse mode; any other derivative raises.
+    On a GPU, "auto" takes cuDNN unless `tune` has found our kernel faster. The kernels give first
+    derivatives in reverse mode; any other derivative raises.
 
     Args:
         x: [B, H, W, C].
@@ -99,14 +98,13 @@ def depthwise_conv_norm(
     check_real("eps", eps, above=0)
 
     parameters, dtype = (weight, bias, norm_weight, norm_bias), compute_dtype(x)
-    limit = map_limit(x)
-    if size > MAX_KERNEL_SIZE or channels > MAX_CHANNELS:
-        limit = (
-            f"it takes k up to {MAX_KERNEL_SIZE} and up to {MAX_CHANNELS} channels, "
-            f"got {size} and {channels}"
-        )
-    if backends.use_fused("depthwise", backend, device, dtype, limit):
+    shape = Shape(x.shape[0], x.shape[1], x.shape[2], channels, size)
+    if backends.choose(DEPTHWISE, shape, (x, *parameters), dtype, backend) != REFERENCE:
         return DepthwiseConvNormFunction.apply(eps, x.to(dtype), *parameters)
-    x, weight, bias, norm_weight, norm_bias = (tensor.to(dtype) for tensor in (x, *parameters))
-    with autocast_off(device):
-        return depthwise_reference(x, weight, bias, norm_weight, norm_bias, eps)
+
+    def reference(*inputs: Tensor) -> Tensor:
+        x, weight, bias, norm_weight, norm_bias = (tensor.to(dtype) for tensor in inputs)
+        with autocast_off(device):
+            return depthwise_reference(x, weight, bias, norm_weight, norm_bias, eps)
+
+    return run_reference(reference, x, *parameters)

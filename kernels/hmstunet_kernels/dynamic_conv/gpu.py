@@ -1,6 +1,7 @@
-"""Launches the CUDA aggregation kernels of csrc/aggregate.cu."""
+"""Launches the CUDA kernels of csrc/dynamic_conv/."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,45 +9,47 @@ from torch import Tensor
 from .. import native
 from ..checks import dense
 
-MAX_KERNELS = 8
+GATES = ("kernel_gate", "spatial_gate", "in_gate", "out_gate")
 
-Gates = Sequence[Tensor | None]
-"""The kernel, spatial, input and output gates, in that order."""
+type Gates = Sequence[Tensor | None]
+"""In the order of GATES."""
 
 
 def forward(weight: Tensor, gates: Gates, out: Tensor) -> None:
-    weight, gates = dense(weight), _contiguous(gates)
-    problem = _problem(weight, gates, out)
-    native.extension().aggregate_forward(problem, out.data_ptr(), native.queue(out.device))
+    native.launch("dynamic_conv_forward", out.device, **_problem(weight, gates, out), out=out)
 
 
 def backward(
     grad_out: Tensor, weight: Tensor, gates: Gates, grad_weight: Tensor | None, grad_gates: Gates
 ) -> None:
-    grad_out, weight, gates = dense(grad_out), dense(weight), _contiguous(gates)
-    problem = _problem(weight, gates, grad_out)
-    workspace = None
+    problem, workspace = _problem(weight, gates, grad_out), None
     if any(grad is not None for grad in grad_gates):
-        size = native.extension().aggregate_workspace(problem)
+        size = native.call("dynamic_conv_workspace", **problem)
         workspace = weight.new_empty(size, dtype=torch.float32)
-    native.extension().aggregate_backward(
-        problem,
-        grad_out.data_ptr(),
-        [native.address(grad) for grad in (grad_weight, *grad_gates)],
-        native.address(workspace),
-        native.queue(weight.device),
+    native.launch(
+        "dynamic_conv_backward",
+        weight.device,
+        **problem,
+        grad_out=dense(grad_out),
+        grad_weight=grad_weight,
+        **{f"grad_{name}": grad for name, grad in zip(GATES, grad_gates, strict=True)},
+        workspace=workspace,
     )
 
 
-def _contiguous(gates: Gates) -> Gates:
-    return [None if gate is None else gate.contiguous() for gate in gates]
-
-
-def _problem(weight: Tensor, gates: Gates, out: Tensor) -> object:
+def _problem(weight: Tensor, gates: Gates, out: Tensor) -> dict[str, Any]:
     kernels, out_channels, in_channels, size, _ = weight.shape
-    typed = [
-        (0, 0) if x is None else (x.data_ptr(), native.DTYPE_CODES[x.dtype])
-        for x in (weight, *gates)
-    ]
-    sizes = (out.shape[0], kernels, out_channels, in_channels, size * size)
-    return native.extension().AggregateProblem(*sizes, typed, native.DTYPE_CODES[out.dtype])
+    fields = {
+        "batch": out.shape[0],
+        "kernels": kernels,
+        "out_channels": out_channels,
+        "in_channels": in_channels,
+        "taps": size * size,
+        "weight": dense(weight),
+        "weight_dtype": weight.dtype,
+        "out_dtype": out.dtype,
+    }
+    for name, gate in zip(GATES, gates, strict=True):
+        fields[name] = None if gate is None else gate.contiguous()
+        fields[f"{name}_dtype"] = None if gate is None else gate.dtype
+    return fields

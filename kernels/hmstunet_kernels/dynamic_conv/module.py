@@ -5,8 +5,9 @@ import math
 import torch
 from torch import Tensor, nn
 
-from ..backend import Backend, backend_for, check_backend
+from ..backend import Backend, check_backend
 from ..checks import check_count, check_tensor, check_window
+from ..ops import backend_for
 from .op import dynamic_conv2d
 
 
@@ -73,7 +74,7 @@ class DynamicConv2d(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         check_tensor("x", x, ("B", self.in_channels, "H", "W"))
-        backend = backend_for("aggregation", self.backend, x.device)
+        backend = backend_for("dynamic_conv", self.backend, x.device)
         return dynamic_conv2d(
             x, *self.operands(x), stride=self.stride, dilation=self.dilation, backend=backend
         )

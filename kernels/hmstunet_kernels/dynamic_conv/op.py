@@ -9,15 +9,17 @@ from torch import Tensor
 from .. import backend as backends
 from ..backend import Backend
 from ..checks import (
-    INT32_MAX,
     autocast_off,
     check_count,
     check_tensor,
     check_window,
     compute_dtype,
 )
+from ..choices import run_reference
+from ..declaration import REFERENCE
 from ..registry import new_gradients, register, spread
 from . import gpu
+from .declaration import DYNAMIC_CONV, Shape
 from .reference import aggregate_reference, convolve_per_sample
 
 
@@ -26,8 +28,8 @@ def _new_output(inputs: Sequence[Any], dtype: torch.dtype) -> Tensor:
     return weight.new_empty((kernel_gate.shape[0], *weight.shape[1:]), dtype=dtype)
 
 
-@register("aggregate_forward", fake=_new_output)
-def aggregate_forward(inputs: Sequence[Tensor | None], dtype: torch.dtype) -> Tensor:
+@register("dynamic_conv_forward", fake=_new_output)
+def dynamic_conv_forward(inputs: Sequence[Tensor | None], dtype: torch.dtype) -> Tensor:
     """`inputs` holds the weight and the four gates."""
     weight, *gates = inputs
     assert weight is not None
@@ -37,8 +39,8 @@ def aggregate_forward(inputs: Sequence[Tensor | None], dtype: torch.dtype) -> Te
     return out
 
 
-@register("aggregate_backward", fake=new_gradients)
-def aggregate_backward(
+@register("dynamic_conv_backward", fake=new_gradients)
+def dynamic_conv_backward(
     grad_out: Tensor, inputs: Sequence[Tensor | None], needs: Sequence[bool]
 ) -> list[Tensor]:
     weight, *gates = inputs
@@ -51,18 +53,18 @@ def aggregate_backward(
     return grads
 
 
-class AggregateKernelsFunction(torch.autograd.Function):
+class DynamicConvFunction(torch.autograd.Function):
     """Saves its inputs alone: the backward mixes the kernels again, in registers."""
 
     @staticmethod
     def forward(ctx: Any, dtype: torch.dtype, *inputs: Tensor | None) -> Tensor:
         ctx.save_for_backward(*inputs)
-        return aggregate_forward(inputs, dtype)
+        return dynamic_conv_forward(inputs, dtype)
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         needs = ctx.needs_input_grad[1:]
-        return None, *spread(aggregate_backward(grad_out, ctx.saved_tensors, needs), needs)
+        return None, *spread(dynamic_conv_backward(grad_out, ctx.saved_tensors, needs), needs)
 
 
 def aggregate_kernels(
@@ -105,18 +107,19 @@ def aggregate_kernels(
     dtype = compute_dtype(weight)
     any_double = any(x is not None and x.dtype == torch.float64 for x in (weight, *gates))
     wide = torch.float64 if any_double else torch.float32
-    limit = None
-    if kernels > gpu.MAX_KERNELS:
-        limit = f"it takes up to {gpu.MAX_KERNELS} kernels, got {kernels}"
-    elif out_channels * in_channels * size * size > INT32_MAX // 2:
-        limit = "it takes kernels of under 2**30 elements each"
-    if backends.use_fused("aggregation", backend, device, wide, limit):
+    shape = Shape(batch, kernels, out_channels, in_channels, size)
+    judged_as = torch.float64 if any_double else dtype
+    if backends.choose(DYNAMIC_CONV, shape, (weight, *gates), judged_as, backend) != REFERENCE:
         # The kernel reads an fp32 weight as it is, which saves autocast's copy of it.
         source = weight if weight.dtype == dtype else weight.float()
-        return AggregateKernelsFunction.apply(dtype, source, *gates)
-    with autocast_off(device):
-        inputs: list[Any] = [None if x is None else x.to(wide) for x in (weight, *gates)]
-        return aggregate_reference(*inputs).to(dtype)
+        return DynamicConvFunction.apply(dtype, source, *gates)
+
+    def reference(*inputs: Tensor | None) -> Tensor:
+        with autocast_off(device):
+            operands: list[Any] = [None if x is None else x.to(wide) for x in inputs]
+            return aggregate_reference(*operands).to(dtype)
+
+    return run_reference(reference, weight, *gates)
 
 
 def dynamic_conv2d(

@@ -6,13 +6,14 @@ from torch import Tensor
 from .. import backend as backends
 from ..backend import Backend
 from ..checks import autocast_off, check_count, check_real, check_tensor, widened
+from ..declaration import REFERENCE
 from ..registry import register
 from . import launch
+from .declaration import MAX_ELEMENTS, SINKHORN, Shape
 from .reference import sinkhorn_reference
 
 _POINT_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _INDEX_DTYPES = (torch.int64, torch.int32)
-MAX_ELEMENTS = 2**30
 
 
 def _new_outputs(density: Tensor, *_: object) -> tuple[Tensor, Tensor]:
@@ -27,7 +28,7 @@ def sinkhorn_op(
     stride: int,
     reg: float,
     iterations: int,
-    fused: bool,
+    plan: str,
 ) -> tuple[Tensor, Tensor]:
     """Holds both backends, so that no trace sees the host read the offsets."""
     on_host = backends.kernel_family(density.device) == "cpu"
@@ -35,8 +36,10 @@ def sinkhorn_op(
     beta, cost = _new_outputs(density)
     if longest == 0 or density.numel() == 0:
         return beta.zero_(), cost.zero_()
-    if fused:
-        launch.solve(density, points, offsets, beta, cost, stride, reg, iterations)
+    if plan != REFERENCE:
+        batch, height, width = density.shape
+        shape = Shape(batch, height, width, stride, reg, iterations)
+        launch.solve(shape, plan, density, points, offsets, beta, cost)
         return beta, cost
     with autocast_off(density.device):
         result = sinkhorn_reference(density, points, offsets, stride, reg, iterations, longest)
@@ -102,10 +105,12 @@ def sinkhorn(
     check_real("reg", reg, above=0)
     check_count("iterations", iterations)
 
+    if points.shape[0] > MAX_ELEMENTS:
+        raise ValueError(f"points must have at most 2**30 rows, got {points.shape[0]}")
+
     density = widened(density.detach())
-    limit = None
-    if density.numel() > MAX_ELEMENTS or points.shape[0] > MAX_ELEMENTS:
-        limit = "it takes up to 2**30 cells and 2**30 points in a batch"
-    fused = backends.use_fused("sinkhorn", backend, device, density.dtype, limit)
-    points = points.detach().to(density.dtype)
-    return sinkhorn_op(density, points, offsets.long(), stride, reg, iterations, fused)
+    inputs = (density, points.detach().to(density.dtype), offsets.long())
+    batch, height, width = density.shape
+    shape = Shape(batch, height, width, stride, reg, iterations)
+    plan = backends.choose(SINKHORN, shape, inputs, density.dtype, backend)
+    return sinkhorn_op(*inputs, stride, reg, iterations, plan)

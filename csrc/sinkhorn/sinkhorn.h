@@ -6,7 +6,7 @@
 
 #include <cmath>
 
-#include "common.h"
+#include "common/types.h"
 
 namespace hmstunet {
 

@@ -1,10 +1,10 @@
 // One sweep over the points does a point's gather and then its scatter, while its factors are
 // in registers. A window's row is one vector.
 
-#include "sinkhorn_simd.h"
+#include "sinkhorn/simd.h"
 
-#include "simd.h"
-#include "sinkhorn.h"
+#include "common/simd.h"
+#include "sinkhorn/sinkhorn.h"
 
 namespace hmstunet {
 namespace {

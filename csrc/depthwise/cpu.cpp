@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <memory>
 
-#include "cpu.h"
-#include "depthwise.h"
+#include "common/cpu.h"
+#include "depthwise/depthwise.h"
 
 namespace hmstunet {
 namespace {

@@ -6,7 +6,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "common.h"
+#include "common/types.h"
 
 // Every kernel's shared memory is dynamic, sized by its launch.
 extern __shared__ float4 dynamic_shared[];
@@ -23,17 +23,13 @@ inline void check(cudaError_t status, const char* what) {
   throw std::runtime_error(std::string(what) + " failed: " + cudaGetErrorString(status));
 }
 
-// Makes a queue's device current while it lives, and launches on that queue's stream.
+// Launches on a queue's device and stream. It leaves that device current: switching back here would
+// open a context on the earlier device, so native.py has torch do it, which knows when not to.
 class Launcher {
  public:
   explicit Launcher(Queue queue) : queue(queue) {
-    check(cudaGetDevice(&previous), "cudaGetDevice");
     check(cudaSetDevice(queue.device), "cudaSetDevice");
   }
-  ~Launcher() {
-    if (previous != queue.device) cudaSetDevice(previous);
-  }
-  Launcher(const Launcher&) = delete;
 
   // Grids have one axis, because the other two stop at 65,535 blocks.
   template <class... Parameters, class... Arguments>
@@ -54,7 +50,6 @@ class Launcher {
 
  private:
   const Queue queue;
-  int previous;
 };
 
 template <class T>

@@ -6,7 +6,7 @@
 
 #include <cstring>
 
-#include "device.cuh"
+#include "common/device.cuh"
 
 namespace hmstunet {
 

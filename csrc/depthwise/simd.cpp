@@ -5,8 +5,8 @@
 // what is outside the map, so borders need no code of their own. The convolution z of a whole tile
 // stays in L2 for LayerNorm, and is never written to memory: the backward convolves again.
 
-#include "depthwise.h"
-#include "simd.h"
+#include "depthwise/depthwise.h"
+#include "common/simd.h"
 
 namespace hmstunet {
 namespace {

@@ -17,9 +17,9 @@
 #include <xmmintrin.h>
 #endif
 
-#include "cpu.h"
-#include "sinkhorn.h"
-#include "sinkhorn_simd.h"
+#include "common/cpu.h"
+#include "sinkhorn/sinkhorn.h"
+#include "sinkhorn/simd.h"
 
 namespace hmstunet {
 namespace {

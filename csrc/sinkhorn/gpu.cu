@@ -9,8 +9,8 @@
 
 #include <algorithm>
 
-#include "device.cuh"
-#include "sinkhorn.h"
+#include "common/device.cuh"
+#include "sinkhorn/sinkhorn.h"
 
 namespace hmstunet {
 namespace {
@@ -27,7 +27,8 @@ struct alignas(16) Point {
 struct Solver {
   SinkhornProblem p;
   Axis x, y;
-  float exponent;  // K = 2^(exponent * distance^2).
+  // K = 2^((exponent + exponent_rest) * distance^2). In one float, its rounding would bias every K.
+  float exponent, exponent_rest;
   Point* points;   // [capacity], in the order of their keys.
   int* starts;     // [batch * cells + 1]: how many points have a smaller key.
   float* b;        // [batch * cells]
@@ -37,7 +38,8 @@ struct Solver {
       : p(p),
         x(p.width, p.stride, p.reg),
         y(p.height, p.stride, p.reg),
-        exponent(-M_LOG2E / p.reg),
+        exponent(nextafterf(-M_LOG2E / p.reg, 0)),  // Both are negative, so inf gives no NaN.
+        exponent_rest(-M_LOG2E / p.reg - exponent),
         points(reinterpret_cast<Point*>(workspace)) {
     if (!workspace) return;
     b = workspace + 4 * int64_t(p.capacity);
@@ -52,7 +54,8 @@ struct Solver {
 
   // Both half-steps must round K alike: any difference scales u and v again in each iteration.
   __device__ __forceinline__ float kernel(float dx, float dy) const {
-    const float power = exponent * fmaf(dx, dx, dy * dy);
+    const float squared = fmaf(dx, dx, dy * dy);
+    const float power = fmaf(exponent, squared, exponent_rest * squared);
 #ifdef __CUDA_ARCH__
     float k;  // exp2f would add three instructions for subnormal results.
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(k) : "f"(power));

@@ -1,7 +1,7 @@
 // Depthwise convolution and LayerNorm on the CPU.
 #pragma once
 
-#include "common.h"
+#include "common/types.h"
 
 namespace hmstunet {
 

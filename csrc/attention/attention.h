@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "common.h"
+#include "common/types.h"
 
 namespace hmstunet {
 
@@ -43,7 +43,7 @@ int64_t attention_reach(const AttentionProblem&, int group);
 // The length of a ring that holds that reach on both sides of a run. A power of two.
 int64_t attention_ring_pixels(int64_t reach);
 
-// Runs one pass over a range of pixels. attention_simd.cpp defines one per instruction set.
+// Runs one pass over a range of pixels. simd.cpp defines one per instruction set.
 using AttentionKernel = void(AttentionPass, const AttentionProblem&, const AttentionTensors&,
                              int64_t begin, int64_t end);
 AttentionKernel attention_baseline, attention_avx2, attention_avx512;

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "attention.h"
-#include "cpu.h"
+#include "attention/attention.h"
+#include "common/cpu.h"
 
 namespace hmstunet {
 namespace {

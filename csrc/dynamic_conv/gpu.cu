@@ -6,9 +6,9 @@
 // summed over the batch with no atomics. The gates' gradients sum over tiles: each block writes
 // its partial sums, and two small kernels add them up in a fixed order.
 
-#include "aggregate.h"
+#include "dynamic_conv/dynamic_conv.h"
 
-#include "elements.cuh"
+#include "common/elements.cuh"
 
 namespace hmstunet {
 namespace {
@@ -19,11 +19,11 @@ constexpr int kThreads = kTileRows * kRowLanes, kWarps = kThreads / kWarp;
 constexpr int kSamples = 8;  // Whose gates are staged between two barriers.
 constexpr int kMaxKernels = 8;
 
-struct Layout : AggregateProblem {
+struct Layout : DynamicConvProblem {
   int columns, row_tiles, column_tiles;
 
-  explicit Layout(const AggregateProblem& p)
-      : AggregateProblem(p),
+  explicit Layout(const DynamicConvProblem& p)
+      : DynamicConvProblem(p),
         columns(p.in_channels * p.taps),
         row_tiles(ceil_div(p.out_channels, kTileRows)),
         column_tiles(ceil_div(columns, kTileColumns)) {}
@@ -110,7 +110,7 @@ __device__ __forceinline__ void load_weights(const Layout& p, const Place& at,
 }
 
 template <class Weight, class Out, int N, bool Whole>
-__global__ void __launch_bounds__(kThreads) aggregate_forward_kernel(Layout p, Out* out) {
+__global__ void __launch_bounds__(kThreads) dynamic_conv_forward_kernel(Layout p, Out* out) {
   StagedGates& gates = *shared_memory<StagedGates>();
   const Place at(p);
   float w[N][kSpan];
@@ -135,7 +135,7 @@ __global__ void __launch_bounds__(kThreads) aggregate_forward_kernel(Layout p, O
 
 template <class Weight, class Out, int N, bool Whole>
 __global__ void __launch_bounds__(kThreads)
-    aggregate_backward_kernel(Layout p, const Out* grad_out, Weight* grad_weight, float* partials) {
+    dynamic_conv_backward_kernel(Layout p, const Out* grad_out, Weight* grad_weight, float* partials) {
   BackwardShared& shared = *shared_memory<BackwardShared>();
   const Place at(p);
   const int lane = threadIdx.x % kWarp;
@@ -219,7 +219,7 @@ __global__ void sum_tiles_kernel(Layout p, float* partials) {
 
 // A block per sample. Each pair of gates shares a matrix of totals: one's gradient is that matrix
 // times the other gate. The long gate takes a thread per entry, and the short one a warp.
-__global__ void gate_gradients_kernel(Layout p, const float* totals, AggregateGradients grads) {
+__global__ void gate_gradients_kernel(Layout p, const float* totals, DynamicConvGradients grads) {
   const int64_t b = blockIdx.x;
   auto contract = [&](const float* matrix, Typed tall, void* grad_tall, int rows, Typed flat,
                       void* grad_flat, int columns) {
@@ -275,28 +275,28 @@ void dispatch(const Layout& p, Function function) {
 
 }  // namespace
 
-int64_t aggregate_workspace(const AggregateProblem& problem) {
+int64_t dynamic_conv_workspace(const DynamicConvProblem& problem) {
   const Layout p(problem);
   return p.row_sums_start() + p.column_tiles * p.row_sums();
 }
 
-void aggregate_forward(const AggregateProblem& problem, void* out, Queue queue) {
+void dynamic_conv_forward(const DynamicConvProblem& problem, void* out, Queue queue) {
   const Launcher launch(queue);
   const Layout p(problem);
   dispatch(p, [&](auto build) {
     using B = decltype(build);
-    launch(aggregate_forward_kernel<typename B::Weight, typename B::Out, B::N, B::Whole>, p.tiles(),
+    launch(dynamic_conv_forward_kernel<typename B::Weight, typename B::Out, B::N, B::Whole>, p.tiles(),
            kThreads, sizeof(StagedGates), p, static_cast<typename B::Out*>(out));
   });
 }
 
-void aggregate_backward(const AggregateProblem& problem, const void* grad_out,
-                        const AggregateGradients& grads, float* workspace, Queue queue) {
+void dynamic_conv_backward(const DynamicConvProblem& problem, const void* grad_out,
+                        const DynamicConvGradients& grads, float* workspace, Queue queue) {
   const Launcher launch(queue);
   const Layout p(problem);
   dispatch(p, [&](auto build) {
     using B = decltype(build);
-    launch(aggregate_backward_kernel<typename B::Weight, typename B::Out, B::N, B::Whole>,
+    launch(dynamic_conv_backward_kernel<typename B::Weight, typename B::Out, B::N, B::Whole>,
            p.tiles(), kThreads, sizeof(BackwardShared), p,
            static_cast<const typename B::Out*>(grad_out),
            static_cast<typename B::Weight*>(grads.weight), workspace);

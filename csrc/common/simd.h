@@ -1,6 +1,6 @@
 // Portable vectors, on the vector extensions of GCC and Clang.
 //
-// A *_simd.cpp file is compiled once per instruction set. Everything it defines, apart from its
+// A *simd.cpp file is compiled once per instruction set. Everything it defines, apart from its
 // entry point, has internal linkage, so the linker never hands AVX-512 code to a plainer build.
 #pragma once
 

@@ -1,4 +1,4 @@
-#include "device.cuh"
+#include "common/device.cuh"
 
 namespace hmstunet {
 namespace {
