@@ -2,7 +2,7 @@
 
 import shutil
 from pathlib import Path
-from statistics import mean
+from statistics import mean, median
 from tempfile import TemporaryDirectory
 
 import torch
@@ -64,9 +64,9 @@ def run_demo(out: Path, steps: int, device: torch.device, backend: Backend) -> N
     print(f"  {'always guess the mean':<24}{mean(abs(s.heads - guess) for s in held_out):8.1f}")
 
     print(f"{f'Ops on {device}':<26}{'fused':>11}{'reference':>12}")
-    for op in time_ops(device):
-        fused, reference = 1e3 * op.fused_seconds, 1e3 * op.reference_seconds
-        print(f"  {op.name:<24}{fused:8.2f} ms{reference:9.2f} ms{reference / fused:7.1f}x")
+    for name, rounds in time_ops(device).items():
+        fused, reference = (1e3 * median(seconds) for seconds in rounds)
+        print(f"  {name:<24}{fused:8.2f} ms{reference:9.2f} ms{reference / fused:7.1f}x")
 
     _contact_sheet(counter, sorted(held_out, key=lambda s: s.heads)[4::8]).save(picture)
     print(f"Picture: {picture}")

@@ -6,15 +6,12 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
 from hmstunet.console import log
 from hmstunet.errors import HMSTUNetError, InputError
-
-T = TypeVar("T")
 
 
 def pick_device(name: str | torch.device = "auto") -> torch.device:
@@ -46,14 +43,14 @@ class World:
     def is_main(self) -> bool:
         return self.rank == 0
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         """Every process's value, by rank."""
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value)
         return values
 
-    def on_main(self, function: Callable[[], T]) -> T:
+    def on_main[T](self, function: Callable[[], T]) -> T:
         """Call a function on rank 0. Every process gets its result, or raises its error."""
         outcome: list[T | Exception] = []
         try:
@@ -86,10 +83,10 @@ def join_world(device: torch.device) -> Iterator[World]:
     world = World(dist.get_rank(), dist.get_world_size())
     if not world.is_main:
         log.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings():
-            # It compares even the strides of axes of size 1, which channels-last weights have.
-            warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
-            yield world
-    finally:
-        dist.destroy_process_group()
+    with warnings.catch_warnings():
+        # It compares even the strides of axes of size 1, which channels-last weights have.
+        warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
+        yield world
+    # Not after an error: the others may be in a collective, and this would wait for them for ever.
+    # torchrun stops them once this process has ended.
+    dist.destroy_process_group()

@@ -1,154 +1,109 @@
-"""`hmstunet doctor`: versions, each op's backend, and its kernel against its reference."""
+"""`hmstunet doctor`: versions, and each op's plans checked and raced on this device."""
 
 import json
-import platform
-import timeit
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
-from importlib import metadata
-from statistics import median
 from typing import Any
 
 import torch
 from rich.console import Console
 from rich.markup import escape
 from rich.table import Table
-from torch import Tensor
 
-import hmstunet_kernels as kernels
-from hmstunet_kernels import Backend
+from hmstunet_kernels import OpStatus, op_status
+from hmstunet_kernels.declaration import REFERENCE, Images, Problem, dtype_name
+from hmstunet_kernels.machine import describe, versions
+from hmstunet_kernels.ops import OPS
+from hmstunet_kernels.timing import interleaved
+from hmstunet_kernels.tuning import cache
+from hmstunet_kernels.tuning.contest import hold_contest
+from hmstunet_kernels.tuning.results import Choice
+from hmstunet_kernels.tuning.sample import Sample
 
-TOLERANCE = 1e-3
-"""Of the largest value, in fp32. Right kernels stay under 1e-5, and a wrong one is near 1."""
-
-Trial = Callable[[Backend], list[Tensor]]
-
-
-@dataclass(frozen=True)
-class OpTiming:
-    name: str
-    fused_seconds: float
-    reference_seconds: float
+DTYPES = (torch.float32, torch.bfloat16)
+_IMAGES = Images(2, 256, 256)
 
 
-def _trials(device: torch.device) -> dict[str, Trial]:
-    """Each op, forward and backward, at the model's first stage for four crops of 256 px."""
-    generator = torch.Generator().manual_seed(0)
-
-    def new(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator).to(device)
-
-    def with_gradients(function: Callable[..., Tensor], grad: Tensor, *inputs: Tensor) -> Trial:
-        leaves = [x.requires_grad_() for x in inputs]
-
-        def run(backend: Backend) -> list[Tensor]:
-            with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-                out = function(*leaves, backend=backend)
-                return [out, *torch.autograd.grad(out, leaves, grad)]
-
-        return run
-
-    density, points = new(4, 32, 32).abs(), new(800, 2).sigmoid() * 256
-    offsets = torch.tensor([0, 50, 50, 300, 800], device=device)
-    gates = new(4, 4), new(4, 3, 3), new(4, 192), new(4, 48)
-    features = (4, 32, 32, 192)
-    return {
-        "attention": with_gradients(
-            kernels.dilated_attention_packed, new(4, 32, 32, 12, 16), new(4, 32, 32, 3, 12, 16)
-        ),
-        "aggregation": with_gradients(
-            kernels.aggregate_kernels, new(4, 48, 192, 3, 3), new(4, 48, 192, 3, 3), *gates
-        ),
-        "sinkhorn": lambda backend: list(
-            kernels.sinkhorn(density, points, offsets, backend=backend)
-        ),
-        "depthwise": with_gradients(
-            kernels.depthwise_conv_norm,
-            new(*features),
-            new(*features),
-            new(192, 1, 7, 7),
-            *new(3, 192),
-        ),
-    }
+def _problem(name: str, dtype: torch.dtype, device: torch.device) -> Problem:
+    """An op at the default model's finest map."""
+    return Problem(OPS[name], OPS[name].in_model(_IMAGES)[0], dtype, device)
 
 
-def _time(name: str, trial: Trial) -> OpTiming:
-    def seconds(backend: Backend) -> float:
-        def call() -> None:
-            trial(backend)[-1].flatten()[0].item()  # Waits for a GPU.
-
-        return median(timeit.repeat(call, repeat=9, number=1))  # The first may compile.
-
-    return OpTiming(name, seconds("fused"), seconds("reference"))
-
-
-def time_ops(device: torch.device) -> list[OpTiming]:
-    """Fused against reference, for each op that `backend="auto"` fuses on `device`."""
-    trials = _trials(device)
-    return [_time(s.op, trials[s.op]) for s in kernels.op_status(device) if s.backend == "fused"]
+def time_ops(device: torch.device) -> dict[str, tuple[list[float], list[float]]]:
+    """The rounds' seconds, fused and as the reference, of each op that `device` fuses."""
+    times = {}
+    for status in op_status(device):
+        if status.backend == "fused":
+            sample = Sample(_problem(status.op, torch.float32, device))
+            calls = {plan: sample.timed_call(plan) for plan in (status.plan, REFERENCE)}
+            rounds = interleaved(calls, device, seconds=0.2)
+            times[status.op] = rounds[status.plan], rounds[REFERENCE]
+    return times
 
 
-def _examine(status: kernels.OpStatus, trial: Trial) -> dict[str, Any]:
-    report = {"op": status.op, "backend": status.backend, "reason": status.reason, "ok": True}
-    if not status.can_fuse:
-        # A kernel that this device should have, and cannot run, is a fault of the install.
-        return report | {"ok": not status.has_kernel}
-    try:
-        pairs = zip(trial("fused"), trial("reference"), strict=True)
-        errors = [(ours - theirs).abs().max() / theirs.abs().max() for ours, theirs in pairs]
-        error = torch.stack(errors).max().item()
-    except Exception as failure:  # Whatever a first launch on a new GPU raises is the finding.
-        return report | {"ok": False, "reason": f"its kernel failed: {failure}"}
-    if not error <= TOLERANCE:
-        return report | {
-            "ok": False,
-            "reason": f"its kernel is off by {error:.2g} of the largest value",
+def examine(device: torch.device) -> list[dict[str, Any]]:
+    """A report for each op, with an entry for each dtype."""
+    statuses = op_status(device)
+    keys = [(status.op, dtype) for status in statuses if status.can_fuse for dtype in DTYPES]
+    found = hold_contest([_problem(name, dtype, device) for name, dtype in keys])
+    choices = dict(zip(keys, found, strict=True))
+    reports = []
+    for status in statuses:
+        outcomes = {
+            dtype_name(dtype): _outcome(status, choices.get((status.op, dtype))) for dtype in DTYPES
         }
-    timing = asdict(_time(status.op, trial))
-    del timing["name"]
-    return report | {"error": error} | timing
+        ok = all(outcome["ok"] for outcome in outcomes.values())
+        summary = {"op": status.op, "backend": status.backend, "reason": status.reason, "ok": ok}
+        reports.append(summary | outcomes)
+    return reports
 
 
-def versions() -> dict[str, str | None]:
-    found: dict[str, str | None] = {"python": platform.python_version()}
-    for package in ("hmstunet", "torch", "triton", "timm", "numpy"):
-        found[package] = next((d.version for d in metadata.distributions(name=package)), None)
-    return found | {"torch's CUDA": torch.version.cuda}
-
-
-def describe(device: torch.device) -> str:
-    if device.type == "cuda":
-        major, minor = torch.cuda.get_device_capability(device)
-        return f"{torch.cuda.get_device_name(device)} (sm_{major}{minor})"
-    if device.type == "cpu":
-        vectors = torch.backends.cpu.get_cpu_capability()
-        return f"{platform.machine()} CPU ({vectors}, {torch.get_num_threads()} threads)"
-    return str(device)
+def _outcome(status: OpStatus, choice: Choice | None) -> dict[str, Any]:
+    if choice is None:
+        # A kernel that this hardware should have, and cannot run, is a fault of the install.
+        return {"ok": not status.has_kernel, "plan": REFERENCE, "reason": status.reason}
+    winner = choice.ranking[0]
+    return {
+        "ok": not choice.dropped and choice.default.error is not None,
+        "plan": winner.plan,
+        "reason": choice.reason,
+        "error": winner.error,
+        "seconds": {trial.plan: trial.seconds for trial in choice.trials if trial.times},
+    }
 
 
 def run(device: torch.device, as_json: bool) -> int:
     """Print the report. The exit code is 1 if a kernel of this device is missing or wrong."""
-    trials = _trials(device)
-    ops = [_examine(status, trials[status.op]) for status in kernels.op_status(device)]
+    ops, tuned = examine(device), cache.load_all(device)
     if as_json:
-        print(json.dumps({"versions": versions(), "device": describe(device), "ops": ops}))
+        stored = [{"problem": c.problem, "plan": c.plan, "reason": c.reason} for c in tuned]
+        report = {"versions": versions(), "device": describe(device), "ops": ops, "tuned": stored}
+        print(json.dumps(report))
     else:
-        _print_report(device, ops)
+        _print_report(device, ops, tuned)
     return 0 if all(op["ok"] for op in ops) else 1
 
 
-def _print_report(device: torch.device, ops: list[dict[str, Any]]) -> None:
+def _print_report(device: torch.device, ops: list[dict[str, Any]], tuned: list[Choice]) -> None:
     console = Console(highlight=False)
     console.print(", ".join(f"{name} {version}" for name, version in versions().items() if version))
     console.print(f"Device: {describe(device)}")
-    table = Table("Op", "Backend", "Error", "Fused", "Reference", "Speed-up")
+    table = Table("Op", "dtype", "Winner", "Error", "Time", "vs reference")
+    notes = []  # Outside the table, so that a command in a reason can be copied.
     for op in ops:
-        cells = []
-        if "error" in op:
-            fused, reference = op["fused_seconds"], op["reference_seconds"]
-            cells = [f"{op['error']:.0e}", f"{fused * 1e3:.2f} ms", f"{reference * 1e3:.2f} ms"]
-            cells.append(f"{reference / fused:.1f}x")
-        table.add_row(op["op"], op["backend"] if op["ok"] else "[red]FAILED", *cells)
+        for dtype in map(dtype_name, DTYPES):
+            outcome, cells = op[dtype], []
+            if seconds := outcome.get("seconds", {}).get(outcome["plan"]):
+                speed_up = outcome["seconds"].get(REFERENCE, float("nan")) / seconds
+                cells = [f"{outcome['error']:.0e}", f"{seconds * 1e3:.2f} ms", f"{speed_up:.1f}x"]
+            if not outcome["ok"] or "seconds" not in outcome:
+                notes.append(f"{op['op']}: {outcome['reason']}")
+            elif len(outcome["seconds"]) > 2:
+                notes.append(f"{op['op']}, {dtype}: {outcome['plan']} is {outcome['reason']}")
+            table.add_row(
+                op["op"], dtype, outcome["plan"] if outcome["ok"] else "[red]FAILED", *cells
+            )
     console.print(table)
-    for op in ops:  # Outside the table, so that a command in a reason can be copied.
-        console.print(escape(f"{op['op']}: {op['reason']}"), soft_wrap=True)
+    if tuned:
+        notes.append("What `tune` has chosen on this device:")
+        notes += [f"  {choice.problem}: {choice.plan} ({choice.reason})" for choice in tuned]
+    for note in dict.fromkeys(notes):
+        console.print(escape(note), soft_wrap=True)

@@ -164,7 +164,7 @@ def export(
 
 
 def doctor(device: Device = "auto", as_json: Json = False) -> None:
-    """Show versions and each op's backend, and check the fused ops against the reference."""
+    """Show versions, and check and race each op's kernels against its reference."""
     from hmstunet.devices import pick_device
     from hmstunet.doctor import run
 

@@ -87,6 +87,9 @@ def train(
         bool, _flag("Recompute activations, to save memory.", "--checkpointing")
     ] = False,
     cuda_graph: Annotated[bool, _flag("Replay the step as a graph (the default).")] = True,
+    tune: Annotated[
+        bool | None, _flag("Check and race the kernels first. Default: on a GPU.")
+    ] = None,
     cache_dir: Annotated[File, _flag("For decoded photos. Default: your cache folder.")] = None,
     device: Device = "auto",
     backend: Backend = "auto",

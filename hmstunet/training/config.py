@@ -112,6 +112,7 @@ class TrainConfig:
     accumulate: int = 1
     checkpointing: bool = False
     cuda_graph: bool = True
+    tune: bool | None = None
     cache_dir: Path | None = None
 
     def __post_init__(self) -> None:

@@ -11,7 +11,6 @@ import torch
 
 from hmstunet import checkpoint
 from hmstunet.console import log
-from hmstunet.data.cache import default_cache_dir
 from hmstunet.data.dataset import Dataset
 from hmstunet.data.layouts import FOLDS
 from hmstunet.devices import World
@@ -26,6 +25,7 @@ from hmstunet.training.preflight import check_against_reference
 from hmstunet.training.splits import Splits, choose_splits
 from hmstunet.training.step import uses_bf16
 from hmstunet.training.trainer import Trainer
+from hmstunet_kernels.machine import default_cache_dir
 
 
 def resolve_config(datasets: Sequence[Dataset], **flags: Any) -> TrainConfig:
@@ -139,10 +139,15 @@ def _fit(
 ) -> None:
     model = _build_model(config, folder).to(device)
     bf16 = uses_bf16(config.precision, device)
-    if device.type == "cuda" and config.backend != "reference":
-        log.info("checking the fused kernels against the reference")
-        check_against_reference(model, config.backend, bf16=bf16)
     trainer = Trainer(model, config, splits, folder, world)
+    tuning = folder.tuning()
+    if config.backend != "reference":
+        if device.type == "cuda" if config.tune is None else config.tune:
+            log.info("checking and racing the kernels, which takes two minutes the first time")
+            tuning = trainer.tune(keep=tuning)
+        if device.type == "cuda":
+            log.info("checking the fused kernels against the reference")
+            check_against_reference(model, config.backend, bf16=bf16)
 
     where = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     facts = {
@@ -156,6 +161,7 @@ def _fit(
             "processes": world.size,
             "threads": torch.get_num_threads(),
         },
+        **({"tuning": tuning.as_json()} if tuning else {}),
     }
     world.on_main(lambda: folder.write_record(config, splits.summary(), **facts))
     log.info(

@@ -19,12 +19,13 @@ from hmstunet.console import log
 from hmstunet.errors import InputError, cause_of
 from hmstunet.files import replacing
 from hmstunet.training.config import TrainConfig, flag
+from hmstunet_kernels import Tuning
 
 FORMAT_VERSION = 1
 # A resumed run may move to another machine, change its length, or find its first weights elsewhere.
 _MAY_CHANGE = {
     *("device", "backend", "precision", "accumulate", "checkpointing", "cuda_graph", "cache_dir"),
-    *("epochs", "max_steps", "test", "weights", "encoder_weights"),
+    *("tune", "epochs", "max_steps", "test", "weights", "encoder_weights"),
 }
 
 
@@ -107,6 +108,15 @@ class RunFolder:
             )
         if changes:
             log.warning(f"resuming with other settings: {'; '.join(changes.values())}")
+
+    def tuning(self) -> Tuning | None:
+        """The kernels that this run chose when it last started, if it has."""
+        stored = self._read_record().get("tuning") if self.record.exists() else None
+        try:
+            return Tuning.from_json(stored) if stored else None
+        except (KeyError, TypeError, ValueError) as error:
+            log.warning(f"{self.record}: its tuning is damaged ({cause_of(error)}); tuning again")
+            return None
 
     def write_record(self, config: TrainConfig, photos: str, **facts: Any) -> None:
         versions = {

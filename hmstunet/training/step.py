@@ -13,7 +13,8 @@ from hmstunet.data.loader import Batch, Normalize
 from hmstunet.loss import DMCountLoss
 from hmstunet.model import HMSTUNet
 from hmstunet.training.config import Precision
-from hmstunet.training.graph import GraphedBackward
+from hmstunet.training.graph import GraphedBackward, leaving_no_trace
+from hmstunet_kernels import Tuning, tune
 
 # What a step returns, in order. `predicted` and `heads` are counts over the whole batch.
 STATS = ("loss", "count", "transport", "variation", "predicted", "heads", "grad_norm", "skipped")
@@ -34,7 +35,7 @@ def make_optimizer(
 def uses_bf16(precision: Precision, device: torch.device) -> bool:
     """ "auto" means bf16 on a GPU that has it in hardware."""
     if precision == "auto":
-        return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
     return precision == "bf16"
 
 
@@ -76,7 +77,7 @@ class TrainStep:
         self.normalize = Normalize(self.device)
         self.norms = batch_norms(model)
         graphed = cuda_graph and self.device.type == "cuda" and self.ddp is None
-        self.graph = GraphedBackward(self.backward, model) if graphed else None
+        self.graph = GraphedBackward(model) if graphed else None
 
     def __call__(self, *parts: Batch) -> Tensor:
         """Update once from this process's parts of a batch. Returns `STATS`, on the device."""
@@ -116,14 +117,26 @@ class TrainStep:
         with torch.no_grad():
             return torch.stack([*terms, density.sum(), part.offsets[-1].float()])
 
+    def tune(self, part: Batch, keep: Tuning | None = None) -> Tuning:
+        """Let the device choose the kernels for parts like this one. The model is not changed."""
+
+        def trial_step() -> None:
+            with leaving_no_trace(self.model), self.ddp.no_sync() if self.ddp else nullcontext():
+                self.backward(part.to(self.device), len(part.images))
+
+        return tune(trial_step, keep=keep)
+
     def _accumulate(self, parts: Sequence[Batch]) -> Tensor:
         batch_size = self.processes * sum(len(part.images) for part in parts)
-        self.optimizer.zero_grad(set_to_none=self.graph is None)  # a graph holds their addresses
-        backward = self.graph or self.backward
+        self.optimizer.zero_grad()
         terms = []
         for index, part in enumerate(parts, 1):
-            with self.ddp.no_sync() if self.ddp and index < len(parts) else nullcontext():
-                terms.append(backward(part.to(self.device), batch_size))
+            part, last = part.to(self.device), index == len(parts)
+            if self.graph:
+                terms.append(self.graph(self.backward, part, batch_size, last=last))
+                continue
+            with self.ddp.no_sync() if self.ddp and not last else nullcontext():
+                terms.append(self.backward(part, batch_size))
         return torch.stack(terms).sum(dim=0)
 
     def _flatten(self, tensors: list[Tensor]) -> Tensor:

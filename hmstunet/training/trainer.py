@@ -25,7 +25,7 @@ from hmstunet import checkpoint
 from hmstunet.checkpoint import Header, History
 from hmstunet.console import log, progress_bar
 from hmstunet.data.augment import Augmentation
-from hmstunet.data.cache import cache_samples, default_cache_dir
+from hmstunet.data.cache import cache_samples
 from hmstunet.data.images import Resize, open_image
 from hmstunet.data.loader import CropLoader
 from hmstunet.devices import World
@@ -41,6 +41,8 @@ from hmstunet.training.folder import RunFolder
 from hmstunet.training.monitor import Board, Monitor
 from hmstunet.training.splits import Splits
 from hmstunet.training.step import TrainStep, batch_norms, make_optimizer
+from hmstunet_kernels import Tuning
+from hmstunet_kernels.machine import default_cache_dir
 
 _SAVE_INTERVAL = 60.0  # seconds
 _PRINT_INTERVAL = 10.0
@@ -105,16 +107,11 @@ class Trainer:
     def run(self) -> None:
         """Train to the last step. On Ctrl-C or SIGTERM, save and raise `Interrupted`."""
         self.world.on_main(lambda: self.folder.rewind_metrics(self.reported_step))
-        size = self.config.batch_size // (self.world.size * self.config.accumulate)
-        first = self.world.rank * self.config.accumulate * size
-        parts = [
-            range(first + i * size, first + (i + 1) * size) for i in range(self.config.accumulate)
-        ]
 
         with self._deferring_signals(), closing(self.board), progress_bar() as bar:
             task = bar.add_task("training", total=self.total_steps, completed=self.step)
             self._after_step()  # the run may have been stopped in the middle of a validation
-            for batch in self.loader.batches(range(self.step, self.total_steps), parts):
+            for batch in self.loader.batches(range(self.step, self.total_steps), self._parts()):
                 self._prepare_step()
                 self.monitor.pending.append(self.train_step(*batch))
                 self.step += 1
@@ -122,6 +119,17 @@ class Trainer:
                     self.average.update(self.step)
                 bar.advance(task)
                 self._after_step()
+
+    def tune(self, keep: Tuning | None) -> Tuning:
+        """Let the device choose the kernels, on the run's first batch."""
+        return self.train_step.tune(self.loader.batch(0, self._parts()[0]), keep)
+
+    def _parts(self) -> list[range]:
+        """The slots of a batch that this process takes, a range for each accumulation step."""
+        count = self.config.accumulate
+        size = self.config.batch_size // (self.world.size * count)
+        first = self.world.rank * count * size
+        return [range(first + i * size, first + (i + 1) * size) for i in range(count)]
 
     def _set_training_mode(self) -> None:
         self.model.train()
@@ -152,7 +160,7 @@ class Trainer:
     def _end_epoch(self, finished: bool) -> None:
         epoch = math.ceil(self.step / self.loader.steps_per_epoch)
         if self.train_step.device.type == "cuda":
-            torch.cuda.synchronize()
+            torch.cuda.synchronize(self.train_step.device)
         crops = (self.step - self.lap[1]) * self.config.batch_size
         speed = (
             {"crops_per_second": round(crops / (time.monotonic() - self.lap[0]), 1)}
