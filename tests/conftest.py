@@ -8,10 +8,11 @@ from hypothesis import HealthCheck, Phase, settings
 
 if not torch.cuda.is_available() and sys.platform == "linux":
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import.
-    from tests.support import interpreter
+    from harness import interpreter
 
     interpreter.install()
 
+from hmstunet_kernels import choices
 from tests.support.targets import Target
 
 # On a GPU each new case compiles a kernel, so fewer are drawn.
@@ -33,6 +34,12 @@ def _seeded_and_exact():
     torch.manual_seed(0)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield
+    choices.forget()
+
+
+@pytest.fixture(autouse=True)
+def _own_cache_folder(monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
 
 
 @pytest.fixture(params=["cpu", "gpu"])

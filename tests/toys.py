@@ -1,9 +1,7 @@
 """Small models, data and a way to run commands, shared by the tests of the application."""
 
 import json
-import os
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -72,13 +70,6 @@ def as_stored(upright, orientation):
     return upright.transpose(Image.Transpose[undo[orientation]]) if orientation > 1 else upright
 
 
-def real_data(name):
-    folder = Path(os.environ.get("HMSTUNET_DATA", "")) / name
-    if "HMSTUNET_DATA" not in os.environ or not folder.exists():
-        pytest.skip(f"needs {name} under HMSTUNET_DATA")
-    return folder
-
-
 @dataclass
 class Outcome:
     code: int
@@ -106,9 +97,8 @@ class Outcome:
 
 
 @pytest.fixture
-def cli(capsys, monkeypatch, tmp_path_factory):
-    """Runs a command in this process, with a cache folder of its own."""
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+def cli(capsys):
+    """Runs a command in this process."""
 
     def run(*args):
         capsys.readouterr()
@@ -136,14 +126,5 @@ def crowds(tmp_path_factory):
     return root
 
 
-def write_video(path, frames=None, count=0):
-    """An MPEG-4 file of RGB frames at 10 a second: these, or `count` drawn crowds."""
-    import cv2
-
-    frames = frames or [np.asarray(crowd_photo((64, 48), seed)) for seed in range(count)]
-    size = frames[0].shape[1::-1]
-    writer = cv2.VideoWriter(str(path), cv2.VideoWriter.fourcc(*"mp4v"), 10, size)
-    for frame in frames:
-        writer.write(cv2.cvtColor(frame, cv2.COLOR_RGB2BGR))
-    writer.release()
-    return path
+def crowd_frames(count):
+    return [np.asarray(crowd_photo((64, 48), seed)) for seed in range(count)]

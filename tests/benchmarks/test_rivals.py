@@ -11,7 +11,7 @@ from tests.toys import random_batch
 
 def first_step(rival):
     model = networks.network(rival, "test_convnext")
-    loss = networks.training_step(rival, model, torch.float32, longest=40)(random_batch())
+    loss = networks.training_step(rival, model, torch.float32, random_batch())(random_batch())
     return [loss, torch.cat([parameter.grad.flatten() for parameter in model.parameters()])]
 
 

@@ -94,3 +94,9 @@ def test_the_demo_learns_and_can_be_rerun(cli, tmp_path):
     assert model < guess / 2
     assert re.search(r"attention.* ms .* ms", report)
     assert Image.open(tmp_path / "demo.png").width > 1000
+
+
+def test_a_command_ends_quietly(weights, tmp_path):
+    photo = save_photo(tmp_path / "a.jpg")
+    command = [sys.executable, "-m", "hmstunet", "predict", photo, "--weights", weights]
+    assert subprocess.run(command, capture_output=True, text=True, check=True).stderr == ""

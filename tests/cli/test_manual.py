@@ -6,11 +6,12 @@ import shutil
 import pytest
 from PIL import Image
 
+from harness.media import write_video
 from hmstunet.checkpoint import load_header
 from hmstunet.data.layouts import open_dataset
 from tests import layouts, manual
 from tests.inference.test_regions import labelme
-from tests.toys import TINY_FLAGS, save_photo, write_video
+from tests.toys import TINY_FLAGS, crowd_frames, save_photo
 
 QUICK = ["--max-steps", "1", "--long-side", "0", "--min-side", "0"]
 
@@ -71,7 +72,7 @@ def test_the_counting_page(cli, workspace, capsys):
     Image.new("1", (150, 100), 1).save("gate.png")
     labelme(workspace, [("stage", "rectangle", [(0, 0), (50, 50)])], (150, 100))
     (workspace / "regions.json").rename("zones.json")
-    write_video(workspace / "clip.mp4", count=6)
+    write_video(workspace / "clip.mp4", crowd_frames(6))
     for command in manual.commands("inference"):
         if command[0] != "export":  # tests/inference/test_export.py runs that section
             cli(*command).succeeded()

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from scipy.io import savemat
 
+from harness.media import real_data
 from hmstunet.data.labels import read_labels
 from hmstunet.errors import InputError
-from tests.toys import real_data
 
 POINTS = [[10.0, 20.0], [30.5, 5.0]]
 

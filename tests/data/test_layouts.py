@@ -2,10 +2,11 @@ import re
 
 import pytest
 
+from harness.media import real_data
 from hmstunet.data.layouts import open_dataset
 from hmstunet.errors import InputError
 from tests import layouts
-from tests.toys import real_data, save_photo
+from tests.toys import save_photo
 
 TWO = {"train": (4, 10), "test": (2, 3)}
 

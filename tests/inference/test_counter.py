@@ -76,3 +76,11 @@ def test_counting_leaves_a_training_model_as_it_was():
 def test_a_bad_tile_is_an_error(weights):
     with pytest.raises(InputError, match=r"multiple of 8.*got 100"):
         CrowdCounter.load(weights, tile=100)
+
+
+def test_fp32_is_not_tf32_and_the_callers_setting_is_kept(weights):
+    conv, counter, seen = torch.backends.cudnn.conv, CrowdCounter.load(weights, device="cpu"), []
+    torch.backends.cudnn.allow_tf32 = True  # The default, which conftest.py changes and restores.
+    counter.model.register_forward_hook(lambda *_: seen.append(conv.fp32_precision))
+    counter(np.zeros((8, 8, 3), np.uint8))
+    assert seen == ["ieee"] and conv.fp32_precision == "tf32"

@@ -5,11 +5,12 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from harness.media import real_data
 from hmstunet import CrowdCounter
 from hmstunet.checkpoint import SHIPPED, load_header
 from hmstunet.data.layouts import open_dataset
 from hmstunet.inference.evaluate import evaluate
-from tests.toys import crowd_photo, real_data, save_photo
+from tests.toys import crowd_photo, save_photo
 
 
 @pytest.fixture(scope="module")

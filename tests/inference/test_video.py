@@ -4,11 +4,12 @@ import tracemalloc
 import numpy as np
 import pytest
 
+from harness.media import write_video
 from hmstunet import CrowdCounter
 from hmstunet.inference.predict import Predictor
 from hmstunet.inference.video import Video
 from tests.inference.test_predict import rows
-from tests.toys import write_video
+from tests.toys import crowd_frames
 
 pytest.importorskip("cv2")
 
@@ -32,7 +33,7 @@ def test_frames_are_sampled_by_time_and_are_rgb(tmp_path):
 
 
 def test_a_phones_rotation_is_honoured(tmp_path):
-    path = write_video(tmp_path / "a.mp4", count=2)
+    path = write_video(tmp_path / "a.mp4", crowd_frames(2))
     stored = frames(path)[0].pixels
     # A phone held upright writes a quarter turn clockwise into the track header's matrix.
     content = bytearray(path.read_bytes())
@@ -43,7 +44,7 @@ def test_a_phones_rotation_is_honoured(tmp_path):
 
 
 def test_a_video_gives_a_table_a_plot_and_a_heat_map(cli, weights, tmp_path):
-    path, out = write_video(tmp_path / "a $x^$.mp4", count=12), tmp_path / "out"
+    path, out = write_video(tmp_path / "a $x^$.mp4", crowd_frames(12)), tmp_path / "out"
     flags = ["--every", "0.5", "--heatmap-video", "--out", out, "--json"]
     lines = cli("predict", path, "--weights", weights, *flags).succeeded().lines
     counter = CrowdCounter.load(weights)
@@ -66,7 +67,7 @@ def test_an_interrupted_run_keeps_its_rows(weights, tmp_path):
 
     predictor = Predictor(CrowdCounter.load(weights), interrupt, out=tmp_path, heatmap_video=True)
     with pytest.raises(KeyboardInterrupt):
-        predictor.run([write_video(tmp_path / "a.mp4", count=9)])
+        predictor.run([write_video(tmp_path / "a.mp4", crowd_frames(9))])
     assert len(rows(tmp_path / "a.counts.csv")) == len(frames(tmp_path / "a.heatmap.mp4")) == 3
 
 
@@ -75,7 +76,7 @@ def test_frames_are_not_kept(weights, tmp_path):
     predictor = Predictor(
         CrowdCounter.load(weights), lambda _: held.append(tracemalloc.get_traced_memory()[0])
     )
-    path = write_video(tmp_path / "a.mp4", count=50)
+    path = write_video(tmp_path / "a.mp4", crowd_frames(50))
     tracemalloc.start()
     try:
         predictor.run([path])
@@ -87,7 +88,7 @@ def test_frames_are_not_kept(weights, tmp_path):
 def test_a_damaged_video_is_named(cli, weights, tmp_path):
     (tmp_path / "text.mp4").write_text("no video")
     assert cli("predict", tmp_path / "text.mp4", "--weights", weights).failed_with("text.mp4")
-    path = write_video(tmp_path / "cut.avi", count=40)
+    path = write_video(tmp_path / "cut.avi", crowd_frames(40))
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
     outcome = cli("predict", path, "--weights", weights, "--every", "1")
     assert outcome.failed_with("cut.avi", "of 40 frames") and outcome.out

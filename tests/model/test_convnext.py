@@ -5,9 +5,9 @@ import timm
 import torch
 from timm.models.convnext import ConvNeXtBlock
 
+from harness.counters import saved_bytes
 from hmstunet.model.convnext import LeanBlock, make_lean
 from tests.support.accuracy import assert_within_rule, random
-from tests.support.counters import saved_bytes
 
 
 def results(block, x, grad):

@@ -1,4 +1,5 @@
 import functools
+import os
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from tests.support.accuracy import (
 )
 from tests.support.layouts import LAYOUTS
 
+WINDOWS = [k for k in (3, 1, 5, 7) if k <= int(os.environ.get("HMSTUNET_TEST_LARGEST_WINDOW", 7))]
 fused = functools.partial(dilated_attention, backend="fused")
 
 
@@ -72,7 +74,7 @@ def test_accuracy_on_drawn_cases(target, data):
     check(
         inputs,
         grad_out,
-        kernel_size=data.draw(st.sampled_from([3, 1, 5] if target.emulated else [3, 1, 5, 7])),
+        kernel_size=data.draw(st.sampled_from([3, 1, 5] if target.emulated else WINDOWS)),
         dilations=dilations,
         scale=data.draw(st.sampled_from([None, 0.3, -0.2])),
         border=data.draw(st.sampled_from(["zeros", "mask"])),
@@ -86,7 +88,7 @@ def test_head_sizes(target, d, dtype):
 
 
 @pytest.mark.parametrize("border", ["zeros", "mask"])
-@pytest.mark.parametrize("kernel_size", [3, 5, 7])
+@pytest.mark.parametrize("kernel_size", [k for k in WINDOWS if k > 1])
 def test_windows(target, kernel_size, border):
     inputs, grad_out = draw(target, 1, 9, 10, 2, 8, dtype=torch.bfloat16)
     check(inputs, grad_out, kernel_size, (1, 2), border=border)

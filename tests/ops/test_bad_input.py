@@ -1,5 +1,6 @@
 """Bad input raises an error that names the argument, and backends say why they cannot run."""
 
+import contextlib
 import warnings
 
 import pytest
@@ -112,15 +113,15 @@ def test_auto_warns_once_on_a_gpu(gpu):
     assert len(caught) == 1
 
 
-def test_auto_leaves_the_depthwise_kernel_alone(gpu):
+def test_auto_leaves_the_depthwise_to_cudnn_until_it_is_tuned(gpu):
     statuses = {status.op: status for status in kernels.op_status(gpu.device)}
-    assert [status.backend for status in statuses.values()] == ["fused"] * 3 + ["reference"]
+    assert (statuses["attention"].backend, statuses["depthwise"].backend) == ("fused", "reference")
     assert statuses["depthwise"].can_fuse
     assert kernels.backend_for("depthwise", "fused", gpu.device) == "fused"
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no driver")
 def test_a_missing_driver_is_a_reason_and_not_a_crash(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
+    monkeypatch.setattr(native, "current_device", lambda device: contextlib.nullcontext())
     reason = backend.toolchain_problem.__wrapped__("CUDA", torch.device("cuda", 0))
     assert "built with CUDA 1" in reason and "driver" in reason and native.REBUILD in reason

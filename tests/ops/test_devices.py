@@ -3,35 +3,33 @@
 import pytest
 import torch
 
+from harness import emulator
+from harness.routing import cpu_as_gpu
 from hmstunet_kernels import aggregate_kernels, sinkhorn
-from hmstunet_kernels.sinkhorn import launch
-from tests.support import emulator
-from tests.support.accuracy import assert_same_bits, outputs_and_gradients
-from tests.support.routing import cpu_as_gpu
+from tests.support.accuracy import assert_same_bits
 from tests.support.targets import HAS_GPU
 
-from .cases import CASES
+from .cases import EVERY_PLAN
 from .test_dynamic_conv import draw as draw_gates
 from .test_sinkhorn import draw as draw_transport
 
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
 
 
-@pytest.fixture(params=[*(n for n in CASES if n.endswith("gpu")), "one-block", "many-blocks"])
-def job(request, monkeypatch):
+@pytest.fixture(params=[case for case in EVERY_PLAN if case.family == "gpu"], ids=str)
+def job(request):
     """(a function from tensors to tensors, a function that draws them on a device)."""
-    if case := CASES.get(request.param):
+    case, samples = request.param, {}
 
-        def draw(device):
-            inputs, grad_out = case.draw(device, 9, 11)
-            return [*inputs, grad_out]
+    def run(*tensors):
+        device = tensors[0].device
+        if device not in samples:
+            samples[device] = case.sample(torch.float32, device)
+        given = iter(tensors)
+        inputs = [x if x is None else next(given) for x in samples[device].inputs]
+        return samples[device].run(case.plan, inputs)
 
-        return lambda *xs: outputs_and_gradients(case, xs[:-1], xs[-1]), draw
-    monkeypatch.setattr(launch, "fits_one_block", lambda *_: request.param == "one-block")
-    return (
-        lambda *xs: sinkhorn(*xs, backend="fused"),
-        lambda device: draw_transport(device, [*torch.randperm(3).mul(2000).tolist()], 80, 80),
-    )
+    return run, lambda device: [x for x in case.inputs(device) if x is not None]
 
 
 @needs_gpu
@@ -73,17 +71,18 @@ def test_second_device(job):
 
 @pytest.mark.skipif(HAS_GPU, reason="the tests above run on the real device")
 class TestEmulatedDevices:
-    def test_launches_go_to_the_given_device_and_stream_and_restore_the_current_one(self):
+    def test_launches_go_to_the_given_device_and_stream_and_open_no_other(self):
+        emulator.state()
         with cpu_as_gpu(emulator.extension(), queue=(1, 0x1230)):
             aggregate_kernels(*draw_gates("cpu", 1, 2, 3, 4, 1)[0], backend="fused")
-        assert emulator.state() == (1, 0x1230, 0)
+        assert emulator.state() == (1, 0x1230, 0b10)
 
     def test_large_shared_memory_is_enabled_on_each_device(self):
         inputs, results = draw_transport("cpu", [20], 80, 80), []
         for device in (0, 1):
             with cpu_as_gpu(emulator.extension(), queue=(device, 0x40)):
                 results.append(sinkhorn(*inputs, iterations=1, backend="fused"))
-            assert emulator.state() == (device, 0x40, 0)
+            assert emulator.state()[:2] == (device, 0x40)
         assert_same_bits(*results)
 
     def test_a_cuda_error_raises(self):

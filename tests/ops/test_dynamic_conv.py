@@ -46,6 +46,7 @@ def test_golden(gpu, name, backend):
         torch.testing.assert_close(ours, theirs, rtol=0, atol=2e-6 * theirs.abs().max().item())
 
 
+@pytest.mark.sanitize
 @given(data=st.data())
 def test_accuracy_on_drawn_cases(gpu, data):
     torch.manual_seed(0)
@@ -69,6 +70,7 @@ def test_accuracy_on_drawn_cases(gpu, data):
 @pytest.mark.parametrize(
     "shape", [(9, 4, 20, 136, 1), (2, 8, 17, 16, 3), (1, 3, 5, 3, 7)], ids=["wide", "n=8", "odd"]
 )
+@pytest.mark.sanitize
 def test_several_tiles(gpu, shape, dtype):
     assert_accurate(fused, aggregate_reference, *draw(gpu.device, *shape, dtype))
 

@@ -14,7 +14,7 @@ from tests.support.targets import HAS_GPU
 from . import test_attention, test_dynamic_conv, test_sinkhorn
 
 if not HAS_GPU:
-    from tests.support.interpreter import only_last_programs
+    from harness.interpreter import only_last_programs
 
 
 @pytest.mark.parametrize("shape", [(70_000, 1, 2), (1, 70_000, 1), (1, 1, 70_000)], ids=str)

@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.support.compile_for_gpu import MODEL_CASES, launches
-from tests.support.sass import extension_kernels
-from tests.support.stub_driver import SMALLEST_SHARED_MEMORY
+from harness.compile_for_gpu import launches, model_cases
+from harness.sass import extension_kernels
+from harness.stub_driver import SMALLEST_SHARED_MEMORY
 
 pytestmark = pytest.mark.parametrize("architecture", [80, 90])
 
@@ -19,24 +19,34 @@ def assert_can_launch(row):
 
 
 def test_the_models_triton_kernels(architecture):
-    rows = launches(architecture)
-    assert {row["case"] for row in rows} == set(MODEL_CASES)
+    finest = slice(1)
+    cases = model_cases(shapes=slice(1, None))
+    cases += model_cases(every_plan=True, shapes=finest)
+    cases += model_cases(["float32" if architecture == 80 else "float16"], shapes=finest)
+    rows = launches(architecture, cases)
+    assert {(row["op"], row["plan"]) for row in rows} == {(c["op"], c["plan"]) for c in cases}
     for row in rows:
         assert_can_launch(row)
         assert row["stack_bytes"] == 0, row
-        if "attention" in row["case"]:
+        if row["op"] == "attention":
             assert row["shared_bytes"] == 0, f"a tile changes layout: {row}"
         if row["kernel"] == "attention_forward_kernel":
             assert (row["wide_loads"], row["wide_stores"]) == (row["loads"], row["stores"]), row
-            assert row["per_element"] <= 75 or "bfloat16" not in row["case"], row
+            if (row["dtype"], row["plan"]) == ("bfloat16", "tall"):
+                assert row["per_element"] <= 75, row
 
 
 def test_unusual_attention_compiles(architecture):
-    cases = {
-        80: ["float32:1:1:zeros", "float16:72:5:mask"],
-        90: ["bfloat16:7:3:mask", "bfloat16:128:7:zeros"],
+    unusual = {
+        80: [("float32", 1, 1, False), ("float16", 72, 5, True)],
+        90: [("bfloat16", 7, 3, True), ("bfloat16", 128, 7, False)],
     }
-    rows = launches(architecture, tuple(f"attention:{case}" for case in cases[architecture]))
+    cases = [
+        {"op": "attention", "plan": "tall", "dtype": dtype}
+        | {"shape": {"head_size": d, "kernel_size": k, "masked": masked}}
+        for dtype, d, k, masked in unusual[architecture]
+    ]
+    rows = launches(architecture, cases)
     assert len(rows) == 6
     for row in rows:
         assert_can_launch(row)

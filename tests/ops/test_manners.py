@@ -7,20 +7,23 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
-from hmstunet_kernels import sinkhorn
 from tests.support.accuracy import assert_accurate, assert_same_bits, outputs_and_gradients
-from tests.support.targets import Target
 
 from .cases import CASES
-from .test_sinkhorn import draw as draw_transport
 
 
-@pytest.fixture(params=CASES)
+@pytest.fixture(params=[case for case in CASES if case.op.differentiable], ids=str)
 def op(request):
     """(the case, its inputs, the gradient of its output)."""
-    case = CASES[request.param]
-    with Target(case.family).activate() as target:
-        yield case, *case.draw(target.device)
+    with request.param.activate() as target:
+        yield request.param, *request.param.draw(target.device)
+
+
+@pytest.fixture(params=[case for case in CASES if not case.op.differentiable], ids=str)
+def solver(request):
+    """(the case, its inputs), for an op with no gradient."""
+    with request.param.activate() as target:
+        yield request.param, request.param.inputs(target.device)
 
 
 class OurCalls(TorchDispatchMode):
@@ -45,9 +48,10 @@ def test_opcheck(op):
         torch.library.opcheck(operator, args)
 
 
-def test_opcheck_sinkhorn(target):
+def test_opcheck_of_a_solver(solver):
+    case, inputs = solver
     with OurCalls() as recorded:
-        sinkhorn(*draw_transport(target.device, [3, 5], 6, 7), iterations=3, backend="fused")
+        case(*inputs)
     ((operator, args, _),) = recorded.calls
     torch.library.opcheck(operator, args)
 
@@ -55,20 +59,18 @@ def test_opcheck_sinkhorn(target):
 def test_compiles_once_for_every_size(op, compile_once):
     case, inputs, _ = op
     compiled = compile_once(lambda *xs: case(*xs))
-    for size in [(5, 7), (9, 5)]:
-        inputs, grad_out = case.draw(inputs[0].device, *size)
+    for grown in (9, 11):  # Sizes that equal no other, which would be compiled as one.
+        inputs, grad_out = case.draw(inputs[0].device, grown)
         assert_accurate(compiled, lambda *xs: case(*xs, backend="reference"), inputs, grad_out)
 
 
 @pytest.mark.parametrize("backend", ["auto", "reference"])
-def test_sinkhorn_compiles_once_for_every_size(target, backend, compile_once):
-    def solve(*inputs):
-        return sinkhorn(*inputs, iterations=3, backend=backend)
-
-    compiled = compile_once(solve)
-    for counts, *size in [([4, 5, 2], 6, 7), ([0, 20, 3], 9, 5)]:
-        inputs = draw_transport(target.device, counts, *size)
-        assert_same_bits(compiled(*inputs), solve(*inputs))
+def test_a_solver_compiles_once_for_every_size(solver, backend, compile_once):
+    case, inputs = solver
+    compiled = compile_once(lambda *xs: case(*xs, backend=backend))
+    for grown in (1, 4):
+        inputs = case.inputs(inputs[0].device, grown)
+        assert_same_bits(compiled(*inputs), case(*inputs, backend=backend))
 
 
 def test_same_bits_on_every_run_and_inputs_untouched(op):
@@ -105,11 +107,12 @@ def test_autocast(op, dtype):
         with torch.autocast(xs[0].device.type, dtype):
             return case(*xs, backend=backend)
 
-    results = outputs_and_gradients(under_autocast, inputs, grad_out.to(dtype))
-    assert [x.dtype for x in results] == [dtype] + [torch.float32] * len(inputs)
-    assert under_autocast(*inputs, backend="reference").dtype == dtype
-    for ours, exact in zip(results, outputs_and_gradients(*op), strict=True):
-        assert (ours - exact).norm() <= 4 * torch.finfo(dtype).eps * exact.norm()
+    def reference(*xs):
+        return under_autocast(*xs, backend="reference")
+
+    # Values that the dtype holds, so that the float64 result starts from the same inputs.
+    inputs, out_dtype = [x.to(dtype).float() for x in inputs], reference(*inputs).dtype
+    assert_accurate(under_autocast, reference, inputs, grad_out.to(dtype).to(out_dtype))
 
 
 def test_inference_mode(op):
@@ -143,7 +146,15 @@ def test_forward_mode_raises(op):
         case(*inputs[:-1], forward_ad.make_dual(inputs[-1], inputs[-1].clone()))
 
 
-def test_sinkhorn_has_no_gradient(target):
-    density, points, offsets = draw_transport(target.device, [3], 4, 4)
-    outputs = sinkhorn(density.requires_grad_(), points.requires_grad_(), offsets, iterations=2)
+def test_a_solver_has_no_gradient(solver):
+    case, inputs = solver
+    outputs = case(*(x.requires_grad_(x.is_floating_point()) for x in inputs))
     assert not any(x.requires_grad for x in outputs)
+
+
+def test_an_operator_called_directly_refuses_to_be_differentiated(op):
+    with OurCalls() as recorded:
+        outputs_and_gradients(*op)
+    operator, args, _ = recorded.calls[0]
+    with pytest.raises(RuntimeError, match="has no derivative"):
+        operator(*tree_map_only(torch.Tensor, torch.Tensor.requires_grad_, args))

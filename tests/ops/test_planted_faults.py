@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tests.support import emulator
+from harness import emulator
 from tests.support.targets import HAS_GPU
 
 from .test_sanitizers import run_tests
@@ -37,11 +37,18 @@ def plant(source, target, right, wrong):
             id="an out-of-bounds load",
         ),
         pytest.param(
-            "(pixel * (PITCH // UNIT)",
-            "(pixel.to(tl.int32) * PITCH // UNIT",
+            "(place.pixel * (PITCH // UNIT)",
+            "(place.pixel.to(tl.int32) * PITCH // UNIT",
             "test_large.py::test_attention_past_2_to_the_31_elements[gpu]",
             "out-of-bounds load",
             id="a 32-bit offset",
+        ),
+        pytest.param(
+            "tl.store(access.pointers, x,",
+            "tl.store(access.pointers, 1.02 * x,",
+            "test_attention.py::test_the_models_layout[gpu]",
+            "off by a factor of 1.02",
+            id="2% too large in bf16",
         ),
     ],
 )
@@ -73,8 +80,9 @@ def test_in_triton(tmp_path, right, wrong, test, symptom):
     ],
 )
 def test_in_cuda(tmp_path, right, wrong, sanitizer, symptom):
-    copy = tmp_path / "sinkhorn.cu"
-    plant(emulator.ROOT / "csrc" / copy.name, copy, right, wrong)
-    test = "tests/ops/test_sinkhorn.py::test_accuracy_on_drawn_cases[gpu-one-block]"
+    copy = tmp_path / "sinkhorn/gpu.cu"
+    copy.parent.mkdir()
+    plant(emulator.ROOT / "csrc/sinkhorn/gpu.cu", copy, right, wrong)
+    test = "tests/ops/test_sinkhorn.py::test_accuracy_on_drawn_cases[gpu-one_block]"
     code, output = run_tests([test], emulator.environment(sanitizer, copy))
     assert code != 0 and symptom in output, output[-5000:]

@@ -6,20 +6,22 @@ import sys
 
 import pytest
 
-from tests.support import emulator
+from harness import emulator
+from hmstunet_kernels.ops import OPS
 from tests.support.targets import HAS_GPU
 
 pytestmark = pytest.mark.skipif(HAS_GPU, reason="on a GPU, compute-sanitizer does this job")
 
-CUDA_TESTS = [
-    "tests/ops/test_dynamic_conv.py::test_several_tiles",
-    "tests/ops/test_dynamic_conv.py::test_accuracy_on_drawn_cases",
-    "tests/ops/test_sinkhorn.py::test_more_points_than_shared_memory_holds",
-    "tests/ops/test_sinkhorn.py::test_gpu_stays_in_bounds_whatever_the_values",
-    "tests/ops/test_sinkhorn.py::test_a_map_wider_than_a_block",
-]
-CPU_TESTS = [f"tests/ops/test_{op}.py" for op in ("attention", "sinkhorn", "depthwise")]
-CPU_TESTS += ["-k", "cpu or vector_width"]
+
+def _tests_of(language):
+    """The declared plans' tests, and the whole test file, of each op in a language."""
+    ops = [op.name for op in OPS.values() if language in (k.language for k in op.kernels.values())]
+    return ops, ["tests/ops/test_plans.py", *(f"tests/ops/test_{name}.py" for name in ops)]
+
+
+_OPS, _FILES = _tests_of("CUDA")
+CUDA_TESTS = [*_FILES, "-m", "sanitize", "-k", f"({' or '.join(_OPS)}) and not cpu"]
+CPU_TESTS = [*_tests_of("C++")[1], "-k", "cpu or vector_width"]
 
 
 def run_tests(arguments, environment):
@@ -43,7 +45,7 @@ def test_clean_under_asan_and_ubsan(tests):
 
 
 def test_cuda_is_clean_under_tsan():
-    assert_passes([*CUDA_TESTS, "-k", "not cpu"], emulator.environment("thread"))
+    assert_passes(CUDA_TESTS, emulator.environment("thread"))
 
 
 @pytest.mark.parametrize("instructions", ["default", "avx2"])

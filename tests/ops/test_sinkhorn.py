@@ -9,14 +9,17 @@ from hmstunet_kernels import sinkhorn
 from hmstunet_kernels.sinkhorn import launch
 from tests.support.accuracy import assert_same_bits, assert_within_rule, golden
 from tests.support.layouts import LAYOUTS
-from tests.support.targets import Target
+
+from .cases import EVERY_PLAN
 
 
-@pytest.fixture(params=["cpu", "gpu-one-block", "gpu-many-blocks"])
-def solver(request, monkeypatch):
-    """Each implementation in turn, whatever the launch rule would choose."""
-    monkeypatch.setattr(launch, "fits_one_block", lambda *_: "one" in request.param)
-    with Target(request.param[:3]).activate() as active:
+@pytest.fixture(
+    params=[case for case in EVERY_PLAN if case.op.name == "sinkhorn"],
+    ids=lambda case: f"{case.family}-{case.plan}",
+)
+def solver(request):
+    """Each implementation in turn."""
+    with request.param.activate() as active:
         yield active
 
 
@@ -117,10 +120,22 @@ def test_rows_that_no_image_owns_are_ignored(solver, backend):
     )
 
 
+def test_padding_does_not_change_the_plan(gpu, monkeypatch):
+    """A CUDA graph pads the points to thousands of rows."""
+    plans, solve = [], launch.solve
+    monkeypatch.setattr(launch, "solve", lambda *args: plans.append(args[1]) or solve(*args))
+    density, points, offsets = draw(gpu.device, [7], 9, 11)
+    for rows in (0, 8192):
+        sinkhorn(density, torch.nn.functional.pad(points, (0, 0, 0, rows)), offsets, iterations=1)
+    assert plans == ["one_block", "one_block"]
+
+
+@pytest.mark.sanitize
 def test_more_points_than_shared_memory_holds(solver):
     check(*draw(solver.device, [4000, 30], 80, 80), iterations=3)
 
 
+@pytest.mark.sanitize
 def test_a_map_wider_than_a_block(solver):
     check(*draw(solver.device, [300], 2, 1100), iterations=3)
 
@@ -135,6 +150,7 @@ def test_computes_in_fp32_under_autocast(solver):
             )
 
 
+@pytest.mark.sanitize
 @given(
     offsets=st.lists(
         st.integers(-3, 14) | st.sampled_from([-(2**63), 2**40]), min_size=4, max_size=4

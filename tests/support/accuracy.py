@@ -5,6 +5,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from hmstunet_kernels.accuracy import disagreement
+
 FLOAT_DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 
@@ -28,17 +30,7 @@ def outputs_and_gradients(function, inputs, grad_out, dtype=None):
 
 
 def assert_within_rule(ours, pytorch, exact):
-    """Against float64, each error is at most 3x PyTorch's own plus one unit in the last place."""
-    for index, (a, b, truth) in enumerate(zip(ours, pytorch, exact, strict=True)):
-        assert a.shape == truth.shape and a.dtype == b.dtype, f"result {index}"
-        if truth.numel():
-            info = torch.finfo(a.dtype)
-            unit = info.eps * max(truth.abs().max().item(), info.tiny)
-            error, allowed = (
-                (a - truth).abs().max().item(),
-                3 * (b - truth).abs().max().item() + unit,
-            )
-            assert error <= allowed, f"result {index}: error {error:.3g}, allowed {allowed:.3g}"
+    assert (fault := disagreement(ours, pytorch, exact)) is None, fault
 
 
 def assert_accurate(fused, reference, inputs, grad_out):

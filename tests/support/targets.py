@@ -7,10 +7,9 @@ from unittest import mock
 
 import torch
 
+from harness import emulator
+from harness.routing import cpu_as_gpu
 from hmstunet_kernels import native
-
-from . import emulator
-from .routing import cpu_as_gpu
 
 HAS_GPU = torch.cuda.is_available()
 

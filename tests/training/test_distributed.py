@@ -3,10 +3,12 @@
 import json
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
 
+from hmstunet import devices
 from hmstunet.checkpoint import load_state
 from tests.toys import TINY_FLAGS
 from tests.training.runs import metrics, record
@@ -49,3 +51,15 @@ def test_two_processes_take_one_processs_step(cli, crowds, tmp_path):
     assert line == pytest.approx(metrics(one)[0], rel=1e-4)
     assert json.loads(result.stdout) == pytest.approx(score, rel=1e-4)
     assert len(list((two / "tensorboard").iterdir())) == 1
+
+
+def test_a_rank_that_fails_does_not_wait_for_the_others(monkeypatch):
+    group = mock.Mock(**{"get_rank.return_value": 0, "get_world_size.return_value": 2})
+    monkeypatch.setattr(devices, "dist", group)
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(MemoryError), devices.join_world(torch.device("cpu")):
+        raise MemoryError
+    group.destroy_process_group.assert_not_called()
+    with devices.join_world(torch.device("cpu")):
+        pass
+    group.destroy_process_group.assert_called_once()

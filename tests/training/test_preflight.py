@@ -6,6 +6,7 @@ import torch
 from hmstunet.errors import TrainingError
 from hmstunet.model import HMSTUNet
 from hmstunet.training import preflight
+from hmstunet_kernels.attention import cpu
 from tests.toys import tiny_model
 
 DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
@@ -18,6 +19,20 @@ def test_the_fused_kernels_pass_and_the_model_is_untouched(device):
     preflight.check_against_reference(model, "auto", bf16=True)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert torch.equal(torch.get_rng_state(), random_state)
+
+
+@pytest.mark.parametrize("factor", [0, 1.02])
+def test_a_kernel_that_is_wrong_only_in_bf16_stops_training(monkeypatch, factor):
+    right = cpu.forward
+
+    def wrong(q, k, v, out, window):
+        right(q, k, v, out, window)
+        out *= factor if out.dtype == torch.bfloat16 else 1
+
+    monkeypatch.setattr(cpu, "forward", wrong)
+    preflight.check_against_reference(tiny_model(), "auto", bf16=False)
+    with pytest.raises(TrainingError, match=r"attention\(.*bfloat16.*result 0 is off"):
+        preflight.check_against_reference(tiny_model(), "auto", bf16=True)
 
 
 def wrong_backward(_module, _inputs, output):

@@ -2,10 +2,10 @@ import shutil
 
 from PIL import Image
 
+from harness.media import real_data
 from hmstunet.data.layouts import open_dataset
 from hmstunet.training.config import from_recipe
 from hmstunet.training.splits import choose_splits
-from tests.toys import real_data
 
 
 def unused(dataset, recipe):

@@ -1,4 +1,6 @@
 import copy
+import gc
+import weakref
 
 import pytest
 import torch
@@ -6,6 +8,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hmstunet.data.loader import Batch
+from hmstunet.errors import TrainingError
 from hmstunet.loss import DMCountLoss
 from hmstunet.training.graph import GraphedBackward
 from hmstunet.training.step import STATS, TrainStep, batch_norms, make_optimizer
@@ -133,11 +136,23 @@ def test_a_step_reads_nothing_back_to_the_host():
     assert len(seen) == 2
 
 
-def rerun_instead_of_a_graph(function):
-    """Like a capture, it warms up first and then returns its output in one fixed tensor."""
+def rerun_instead_of_a_graph(function, model):
+    """Like a capture, it warms up first and then returns its results in fixed tensors."""
     torch.rand(1)
-    output = function()
-    return lambda: output.copy_(function())
+    outputs = function()
+
+    def replay():
+        held = [parameter.grad for parameter in model.parameters()]
+        stats, gradients = function()
+        for fixed, new in zip(
+            [outputs.stats, *outputs.gradients], [stats, *gradients], strict=True
+        ):
+            fixed.copy_(new)
+        for parameter, gradient in zip(model.parameters(), held, strict=True):
+            parameter.grad = gradient  # a real replay runs no Python
+        return outputs
+
+    return replay
 
 
 def batches_that_outgrow_the_graph():
@@ -149,19 +164,48 @@ def batches_that_outgrow_the_graph():
 def test_capturing_leaves_no_trace_and_drops_no_point():
     eager, graphed, captures = make_step(), make_step(), []
 
-    def capture(function):
+    def capture(function, _device):
         captures.append(len(graphed.graph.inputs.points))
-        return rerun_instead_of_a_graph(function)
+        return rerun_instead_of_a_graph(function, graphed.model)
 
-    graphed.graph = GraphedBackward(graphed.backward, graphed.model, capture)
-    random_state, addresses = torch.get_rng_state(), set()
-    for parts in batches_that_outgrow_the_graph():
+    graphed.graph = GraphedBackward(graphed.model, capture)
+    random_state = torch.get_rng_state()
+    for parts in [*batches_that_outgrow_the_graph(), [random_batch()]]:
         torch.testing.assert_close(graphed(*parts), eager(*parts))
-        addresses.add(tuple(parameter.grad.data_ptr() for parameter in graphed.parameters))
     torch.testing.assert_close(graphed.model.state_dict(), eager.model.state_dict())
     assert torch.equal(torch.get_rng_state(), random_state)
-    assert captures == [4096, 10002]
-    assert len(addresses) == 1
+    assert captures == [4096, 10002, 4096]
+
+
+@pytest.mark.parametrize("fault", [torch.Tensor.zero_, lambda grad: grad.fill_(torch.nan)])
+def test_a_graph_that_differs_from_the_eager_step_is_refused(fault):
+    step = make_step()
+
+    def capture(function, _device):
+        outputs = function()
+        fault(outputs.gradients[-2])
+        return lambda: outputs
+
+    step.graph = GraphedBackward(step.model, capture)
+    with pytest.raises(TrainingError, match=r"differs .* gradient of head\.out\.weight"):
+        step(random_batch())
+
+
+def test_a_graph_dies_with_its_step_and_needs_no_collector():
+    def capture(function, _device):
+        outputs = function()
+        return lambda: outputs
+
+    step = make_step(lr=0)
+    step.graph = GraphedBackward(step.model, capture)
+    step(random_batch())
+    replay = weakref.ref(step.graph.replay)
+    gc.disable()
+    try:
+        del step
+        assert replay() is None
+    finally:
+        gc.enable()
 
 
 @needs_gpu

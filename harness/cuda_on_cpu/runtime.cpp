@@ -12,6 +12,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <utility>
 #include <vector>
 
 #include "cuda_runtime.h"
@@ -55,7 +56,7 @@ char launch_token, end_token, barrier_tokens[2];
 
 thread_local int current_device = 0;
 std::map<std::pair<int, const void*>, size_t> shared_allowed;
-int last_device = -1;
+int last_device = -1, opened_devices = 0;
 void* last_stream = nullptr;
 
 void release([[maybe_unused]] void* token) {
@@ -209,20 +210,17 @@ cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel,
 
 }  // namespace emulator
 
-cudaError_t cudaGetDevice(int* device) {
-  *device = emulator::current_device;
-  return cudaSuccess;
-}
-
 cudaError_t cudaSetDevice(int device) {
   if (device < 0 || device >= kDevices) return "invalid device ordinal";
   emulator::current_device = device;
+  emulator::opened_devices |= 1 << device;  // Since CUDA 12, this opens a context.
   return cudaSuccess;
 }
 
-// For ctypes: the last launch's device and stream, and the device that is current now.
+// For ctypes: the last launch's device and stream, and a bit for each device opened since
+// the last call.
 extern "C" __attribute__((visibility("default"))) void emulator_state(int64_t* state) {
   state[0] = emulator::last_device;
   state[1] = reinterpret_cast<int64_t>(emulator::last_stream);
-  state[2] = emulator::current_device;
+  state[2] = std::exchange(emulator::opened_devices, 0);
 }

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[1]
 RUNTIME = Path(__file__).with_name("cuda_on_cpu")
 SANITIZERS = {
     "plain": [],
@@ -25,7 +25,9 @@ def _build_script():
 
 
 def build(sanitizer="plain", replacement=None):
-    """The path of the built module. `replacement` is a changed copy of one .cu file."""
+    """The path of the built module. `replacement` is a changed copy of one .cu file, in a
+    folder of the same name.
+    """
     script, flags = _build_script(), SANITIZERS[sanitizer]
     unit = script["Unit"]
     compiler = [*script["CXX"], "-std=c++17", "-O1", "-fPIC", "-fvisibility=hidden"]
@@ -37,7 +39,7 @@ def build(sanitizer="plain", replacement=None):
     directory = ROOT / "build" / f"emulator-{sanitizer}"
     target = directory / "_native.so"
     if replacement:
-        units = [u for u in units if u.source.name != replacement.name]
+        units = [u for u in units if u.source.parts[-2:] != replacement.parts[-2:]]
         units.append(unit("replacement", replacement, cuda_command))
         target = replacement.with_name("_native.so")
     runtime_flags = ["-DEMULATE_UNDER_TSAN"] if sanitizer == "thread" else flags
@@ -61,7 +63,7 @@ def extension():
 
 
 def state():
-    """The last launch's device and stream, and the device that is current now."""
+    """The last launch's device and stream, and a bit for each device opened since last asked."""
     values = (ctypes.c_int64 * 3)()
     ctypes.CDLL(extension().__file__).emulator_state(values)
     return tuple(values)

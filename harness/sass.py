@@ -12,7 +12,7 @@ import triton
 from hmstunet_kernels import native
 
 # The block sizes of csrc/, which machine code does not record.
-_THREADS = {"normalise|solve_image|report": 1024, "aggregate|sum_tiles|gate_": 256, "": 128}
+_THREADS = {"normalise|solve_image|report": 1024, "dynamic_conv|sum_tiles|gate_": 256, "": 128}
 
 
 @dataclass(frozen=True)

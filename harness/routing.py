@@ -13,6 +13,6 @@ def cpu_as_gpu(extension=None, queue=(0, 0)):
         mock.patch.object(backend, "kernel_family", lambda device: "cuda"),
         mock.patch.object(backend, "toolchain_problem", lambda language, device: None),
         mock.patch.object(native, "extension", lambda: extension),
-        mock.patch.object(native, "queue", lambda device: queue),
+        mock.patch.object(native, "queue", lambda _: {"device": queue[0], "stream": queue[1]}),
     ):
         yield

@@ -69,7 +69,6 @@ T __shfl_xor_sync(unsigned mask, T value, int lane_xor) {
   return value;
 }
 
-cudaError_t cudaGetDevice(int* device);
 cudaError_t cudaSetDevice(int device);
 inline cudaError_t cudaGetLastError() { return cudaSuccess; }
 inline const char* cudaGetErrorString(cudaError_t error) { return error; }

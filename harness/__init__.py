@@ -1,0 +1,1 @@
+"""What tests and benchmarks share, most of it to run and read GPU code with no GPU."""

@@ -1,0 +1,90 @@
+"""Compiles the Triton kernels through their real launchers, and describes each launch.
+
+    python -m harness.compile_for_gpu 90 '{"op": "attention", "plan": "tall", ...}'
+
+prints JSON. Run it in its own process, without TRITON_INTERPRET; `launches` does that.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+from hmstunet_kernels.declaration import REFERENCE, Images, Problem
+from hmstunet_kernels.ops import OPS
+from hmstunet_kernels.tuning.sample import Sample
+
+from .routing import cpu_as_gpu
+from .sass import disassemble
+from .stub_driver import StubDriver
+
+# Sizes of 1 and multiples of 16 are what Triton would otherwise compile for.
+MAPS = [(2, 32, 32), (1, 1, 1), (3, 17, 33), (70_000, 1, 1), (1, 70_000, 1), (1, 1, 70_000)]
+
+
+def model_cases(dtypes=("bfloat16",), *, every_plan=False, shapes=slice(None)):
+    """Each Triton op at the model's widths: in every plan, or in its first own one."""
+    cases = []
+    for op in OPS.values():
+        if "cuda" in op.kernels and op.kernels["cuda"].language == "Triton":
+            plans = [plan for plan in op.plans("cuda") if plan != REFERENCE]
+            cases += [
+                {"op": op.name, "plan": plan, "dtype": dtype, "shape": shape._asdict()}
+                for plan in plans[: None if every_plan else 1]
+                for dtype in dtypes
+                for shape in op.in_model(Images(1, 32, 32))[shapes]
+            ]
+    return cases
+
+
+def launches(architecture, cases):
+    """A row for each kernel of each case. A case's shape need give only what is unusual."""
+    environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", __spec__.name, str(architecture), *map(json.dumps, cases)]
+    root = Path(__file__).parents[1]
+    return json.loads(subprocess.check_output(command, env=environment, cwd=root))
+
+
+def _run(case, batch, height, width):
+    op = OPS[case["op"]]
+    fields = {k: tuple(v) if isinstance(v, list) else v for k, v in case["shape"].items()}
+    shape = op.in_model(Images(1, 32, 32))[0]._replace(**fields)
+    shape = shape._replace(batch=batch, height=height, width=width)
+    dtype = getattr(torch, case["dtype"])
+    with torch.device("meta"):
+        drawn = op.draw(shape, dtype)
+    inputs = [x if x is None else torch.empty_like(x, device="cpu") for x in drawn]
+    sample = Sample(Problem(op, shape, dtype, torch.device("cpu"), inputs=inputs))
+    sample.run(case["plan"])
+
+
+def _describe(case, driver):
+    driver.launches.clear()
+    with cpu_as_gpu():
+        for size in MAPS:
+            _run(case, *size)
+    for name in dict.fromkeys(launch.name for launch in driver.launches):
+        same = [launch for launch in driver.launches if launch.name == name]
+        first = same[0]
+        (code,) = disassemble(first.cubin, driver.architecture)
+        tile = first.constants[-1].values
+        channels = tile.get("BLOCK_C") or tile["HEADS_PER_BLOCK"] * tile["BLOCK_D"]
+        elements = tile["ROWS"] * tile["COLUMNS"] * channels / first.threads
+        yield {
+            **case,
+            "kernel": name,
+            "builds": len({launch.function for launch in same}),
+            "grids": [launch.grid for launch in same],
+            "shared_bytes": first.shared_bytes,
+            # A loop's instructions run more than once, so only straight code has this figure.
+            "per_element": code.instructions / elements if "attention" in name else None,
+            **code.summary(first.threads),
+        }
+
+
+if __name__ == "__main__":
+    stub = StubDriver.activate(int(sys.argv[1]))
+    print(json.dumps([row for case in sys.argv[2:] for row in _describe(json.loads(case), stub)]))

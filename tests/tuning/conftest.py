@@ -1,0 +1,1 @@
+from tests.toys import cli, crowds, weights  # noqa: F401
