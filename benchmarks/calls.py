@@ -8,7 +8,6 @@ from torch import Tensor
 
 from benchmarks.timing import DEVICE
 
-PASSES = ("forward", "both")
 Call = Callable[[], Sequence[Tensor]]
 
 

@@ -10,17 +10,17 @@ import typer
 
 from benchmarks import results
 from benchmarks.tables import machine_code_table
-from hmstunet.doctor import versions
-from tests.support.compile_for_gpu import FULL_CASES, launches
-from tests.support.sass import extension_kernels
+from harness.compile_for_gpu import launches, model_cases
+from harness.sass import extension_kernels
+from hmstunet_kernels.machine import versions
 
 
 def main(
     out: Annotated[Path | None, typer.Option(help="Also write every kernel's row here.")] = None,
 ) -> None:
-    rows = []
+    rows, cases = [], model_cases(every_plan=True)
     for architecture in (80, 90):
-        for row in launches(architecture, tuple(FULL_CASES)) + extension_kernels(architecture):
+        for row in launches(architecture, cases) + extension_kernels(architecture):
             row.pop("grids", None)
             rows.append({"architecture": architecture, **row})
     print(machine_code_table(rows))

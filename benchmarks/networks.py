@@ -13,6 +13,7 @@ from benchmarks.timing import DEVICE
 from hmstunet import DMCountLoss, HMSTUNet
 from hmstunet.data.loader import Batch, Normalize
 from hmstunet.model import ModelConfig
+from hmstunet.training.graph import GraphedBackward
 from hmstunet.training.step import TrainStep, make_optimizer
 from hmstunet_kernels import DilatedAttention, DynamicConv2d
 
@@ -34,6 +35,15 @@ class _UnfoldAttention(DilatedAttention):
         return self.proj(published.unfold_attention(qkv.contiguous()))
 
 
+class _ConvolvingAttention(DilatedAttention):
+    def forward(self, x: Tensor) -> Tensor:
+        def linear(layer: nn.Linear, x: Tensor) -> Tensor:
+            weight = layer.weight[..., None, None]
+            return F.conv2d(x.permute(0, 3, 1, 2), weight, layer.bias).permute(0, 2, 3, 1)
+
+        return linear(self.proj, self.attend(linear(self.qkv, x)))
+
+
 class _GroupedConv(DynamicConv2d):
     def forward(self, x: Tensor) -> Tensor:
         return published.grouped_dynamic_conv(x, *self.operands(x))
@@ -49,11 +59,19 @@ def network(rival: str, encoder: str = ModelConfig.encoder) -> HMSTUNet:
     torch.manual_seed(0)
     model = HMSTUNet(encoder, **OPTIONS[rival])
     if rival in PLAIN:
-        backbone = timm.create_model(encoder, features_only=True, out_indices=(1, 2, 3))
-        backbone.load_state_dict(model.encoder.backbone.state_dict())
+        convolving = rival != "published" and rivals.prefers_convolutions(DEVICE)
+        backbone = timm.create_model(
+            encoder, features_only=True, out_indices=(1, 2, 3), conv_mlp=convolving
+        )
+        weights = model.encoder.backbone.state_dict()
+        backbone.load_state_dict(
+            {name: weights[name].view(x.shape) for name, x in backbone.state_dict().items()}
+        )
         model.encoder.backbone = backbone
         # A subclass changes `forward` alone, so swapping it in keeps the weights.
-        swaps: dict[type, type] = {DilatedAttention: DilatedAttention}
+        swaps: dict[type, type] = {
+            DilatedAttention: _ConvolvingAttention if convolving else DilatedAttention
+        }
         layout = torch.channels_last
         if rival == "published":
             swaps = {
@@ -87,25 +105,34 @@ def optimizer_of(rival: str, model: HMSTUNet) -> torch.optim.Optimizer:
 
 
 def training_step(
-    rival: str, model: HMSTUNet, dtype: torch.dtype, longest: int
+    rival: str, model: HMSTUNet, dtype: torch.dtype, example: Batch
 ) -> Callable[[Batch], Tensor]:
     """A function that takes one step on a batch from the loader, and returns its loss."""
+    longest = int(example.offsets.diff().max())
     loss, optimizer = loss_of(rival, longest), optimizer_of(rival, model)
     bf16 = uses_bf16(rival, dtype)
     if rival not in PLAIN:
         step = TrainStep(model, loss, optimizer, precision="bf16" if bf16 else "fp32")
+        if DEVICE.type == "cuda":  # As `hmstunet train` does.
+            step.tune(example)
         return lambda batch: step(batch)[0]
     forward: nn.Module = rivals.compiled(model) if rival == "compiled" else model
     normalize = Normalize(DEVICE)
+    # The rivals get our CUDA graph. The published loss reads values back, so it cannot have one.
+    graph = GraphedBackward(model) if DEVICE.type == "cuda" and rival != "published" else None
+
+    def backward(batch: Batch, _size: int) -> Tensor:
+        with torch.autocast(DEVICE.type, torch.bfloat16, bf16, cache_enabled=False):
+            density = forward(normalize(batch.images))
+        total: Tensor = loss(density, batch.points, batch.offsets).total
+        total.backward()
+        return total.detach()
 
     def plain_step(batch: Batch) -> Tensor:
-        images, points, offsets = batch.to(DEVICE)
+        batch, size = batch.to(DEVICE), len(batch.images)
         optimizer.zero_grad()
-        with torch.autocast(DEVICE.type, torch.bfloat16, bf16):
-            density = forward(normalize(images))
-        total: Tensor = loss(density, points, offsets).total
-        total.backward()
+        total = graph(backward, batch, size, last=True) if graph else backward(batch, size)
         optimizer.step()
-        return total.detach()
+        return total
 
     return plain_step

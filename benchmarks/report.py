@@ -24,7 +24,7 @@ _SLOT = re.compile(r"(<!-- table: ([\w-]+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 def sections(rows: Sequence[Row]) -> dict[str, str]:
     details = {name: tables.op_tables(rows, op) for op, name in tables.OPS.items()}
-    details["Launch settings"] = tables.sweep_table(rows)
+    details["Plans"] = tables.sweep_table(rows)
     return {
         "summary": "\n\n".join(filter(None, [tables.summary(rows), tables.step_summary(rows)])),
         "step": tables.model_table(rows, "step"),
@@ -40,8 +40,8 @@ def sections(rows: Sequence[Row]) -> dict[str, str]:
 
 def hardware(rows: Sequence[Row]) -> str:
     run = rows[-1]["run"]
-    cpu = f"{run['cpu']}; " if run["device"] == "cpu" else ""
-    return f"{cpu}{run['machine']}; torch {run['versions']['torch']}"
+    cpu = f", {run['cpu']}" if run["device"] == "cpu" else ""
+    return f"{run['machine']}{cpu}; torch {run['versions']['torch']}"
 
 
 def updated_pages() -> dict[Path, str]:

@@ -4,6 +4,7 @@ A line with the key "machine" describes the run that wrote the lines after it.
 """
 
 import json
+import re
 import subprocess
 from pathlib import Path
 from typing import Any
@@ -20,17 +21,16 @@ def append(path: Path, row: Row) -> None:
 
 
 def describe_machine() -> Row:
-    import cpuinfo
-
     from benchmarks.timing import DEVICE, copy_bandwidth
-    from hmstunet.doctor import describe, versions
+    from hmstunet_kernels.machine import describe, versions
 
-    cpu = cpuinfo.get_cpu_info()
+    info = Path("/proc/cpuinfo").read_text(encoding="utf-8")
+    cpu = dict(re.findall(r"^(cpu family|model)\s*: (.*)", info, re.MULTILINE))
     commit = subprocess.getoutput(f"git -C '{ROOT}' describe --always --dirty 2>/dev/null")
     return {
         "machine": describe(DEVICE),
         "device": DEVICE.type,
-        "cpu": f"{cpu.get('brand_raw')}, family {cpu.get('family')} model {cpu.get('model')}",
+        "cpu": f"family {cpu.get('cpu family')} model {cpu.get('model')}",
         "copy_gb_per_second": round(copy_bandwidth() / 1e9, 1),
         "versions": versions(),
         "commit": commit or "unknown",

@@ -1,24 +1,57 @@
 """The strongest alternatives in plain PyTorch."""
 
 import functools
+import statistics
 from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch._inductor.config
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from benchmarks.published import dense_sinkhorn
 from hmstunet import DMCountLoss
 from hmstunet_kernels.sinkhorn.reference import iterate, sinkhorn_reference
+from hmstunet_kernels.timing import interleaved
 
+PRODUCT_FLOPS = 2 * 4096 * 1024 * 1024
 Solver = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 _UNROLLED = 5  # Compiling all 100 iterations as one graph takes many minutes.
 
 
-def compiled(function: Callable[..., Any]) -> Any:
-    """One whole graph for one shape. Callers reset Dynamo first, or it would fall back to eager."""
-    return torch.compile(function, fullgraph=True, dynamic=False)
+def compiled(function: Callable[..., Any], *, inference: bool = False) -> Any:
+    """One whole graph for one shape. Callers reset Dynamo first, or it would fall back to eager.
+
+    Without the forced layout, a GPU's backward copies both operands of each depthwise convolution.
+    For `inference` the weights are constants, which Inductor folds and packs.
+    """
+    options: dict[str, Any] = {"force_layout_optimization": True}
+    graph = torch.compile(function, fullgraph=True, dynamic=False, options=options)
+    return torch._inductor.config.patch(freezing=True)(graph) if inference else graph
+
+
+@functools.cache
+def product_rates(device: torch.device) -> dict[str, float]:
+    """FLOP/s on 4096 x 1024 x 1024, as a matrix product and as a 1 x 1 convolution."""
+    times = interleaved(product_calls(device), device, seconds=0.5)
+    return {name: PRODUCT_FLOPS / statistics.median(rounds) for name, rounds in times.items()}
+
+
+def product_calls(device: torch.device) -> dict[str, Callable[[], Tensor]]:
+    a, w = torch.randn(4096, 1024, device=device), torch.randn(1024, 1024, device=device)
+    planes, kernels = a.view(1, 64, 64, 1024).permute(0, 3, 1, 2), w[..., None, None]
+    calls = {"matmul": lambda: a @ w, "convolution": lambda: F.conv2d(planes, kernels)}
+    for call in calls.values():
+        call()
+    return calls
+
+
+def prefers_convolutions(device: torch.device) -> bool:
+    """Whether linear layers are faster as 1 x 1 convolutions, as they are where MKL is slow."""
+    rates = product_rates(device)
+    return device.type == "cpu" and rates["convolution"] > 1.1 * rates["matmul"]
 
 
 def flex(height: int, width: int, device: torch.device) -> Callable[[Tensor], Tensor]:

@@ -1,34 +1,19 @@
 """The sizes that are timed, in named sets."""
 
-from typing import NamedTuple
-
 import torch
 
 from benchmarks.timing import DEVICE
+from hmstunet_kernels.declaration import Images
 
 ON_GPU = DEVICE.type == "cuda"
 STAGES = {8: 192, 16: 384, 32: 768}  # The default model's channels at each stride.
 
 
-class Input(NamedTuple):
-    """A batch of images, in pixels."""
-
-    batch: int
-    height: int
-    width: int
-
-    def __str__(self) -> str:
-        return f"{self.batch}x{self.height}x{self.width}"
-
-    def at(self, stride: int) -> tuple[int, int, int]:
-        return self.batch, -(-self.height // stride), -(-self.width // stride)
+def _square(batch: int, side: int) -> Images:
+    return Images(batch, side, side)
 
 
-def _square(batch: int, side: int) -> Input:
-    return Input(batch, side, side)
-
-
-_ODD = Input(3, 600, 872)
+_ODD = Images(3, 600, 872)
 INPUTS = {
     "quick": [_square(8, 512)],
     "large": [_square(8, 512), _square(1, 2048)],
@@ -40,7 +25,7 @@ INPUTS = {
     "full": [
         *(_square(batch, side) for side in (256, 512, 1024, 2048) for batch in (1, 8)),
         _ODD,
-        Input(1, 1080, 1920),
+        Images(1, 1080, 1920),
     ],
 }
 # A CPU takes seconds over what a GPU does in milliseconds, so its batches are smaller.
@@ -48,8 +33,13 @@ _STEP_BATCHES = {256: 8, 512: 8, 1024: 2, 2048: 1} if ON_GPU else {256: 4, 512: 
 _STEP_CROPS = {"quick": [256], "large": [256, 1024]}
 
 
-def step_inputs(name: str) -> list[Input]:
+def step_inputs(name: str) -> list[Images]:
     return [_square(_STEP_BATCHES[side], side) for side in _STEP_CROPS.get(name, _STEP_BATCHES)]
+
+
+def passes(name: str) -> list[str]:
+    """Training's, and in the longer sets the forward pass alone too."""
+    return ["both"] if name in ("quick", "large") else ["forward", "both"]
 
 
 def dtypes(name: str) -> list[torch.dtype]:
@@ -58,7 +48,7 @@ def dtypes(name: str) -> list[torch.dtype]:
     return both if name == "full" else both[:1]
 
 
-def crowd(size: Input, mean_heads: int | None = None) -> tuple[torch.Tensor, torch.Tensor]:
+def crowd(size: Images, mean_heads: int | None = None) -> tuple[torch.Tensor, torch.Tensor]:
     """Points and offsets for a ragged batch. Heads cluster, as in photos.
 
     By default a 256 px crop has ShanghaiTech A's 211 heads, and four times the pixels have three

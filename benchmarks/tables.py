@@ -21,8 +21,8 @@ OPS = {
     "sinkhorn": "Sinkhorn",
     "loss": "Whole loss",
     "depthwise": "Depthwise 7 x 7 + LayerNorm",
-    **{f"aggregation_{k}x{k}": f"Aggregation, {k} x {k}" for k in (1, 3)},
-    **{f"dynamic_conv_{k}x{k}": f"Dynamic convolution, {k} x {k}" for k in (1, 3)},
+    **{f"dynamic_conv_mixing_{k}x{k}": f"Dynamic convolution's mixing, {k} x {k}" for k in (1, 3)},
+    **{f"dynamic_conv_whole_{k}x{k}": f"Dynamic convolution, {k} x {k}" for k in (1, 3)},
 }
 Case = dict[str, Row]  # One thing's rows, by rival.
 
@@ -38,7 +38,11 @@ def cases(rows: Iterable[Row], op: str) -> list[Case]:
     found: dict[tuple[object, ...], Case] = defaultdict(dict)
     for row in rows:
         if row["op"] == op:
-            found[tuple(row.get(name) for name in KEY[:-1])][row["rival"]] = row
+            case = found[tuple(row.get(name) for name in KEY[:-1])]
+            case[row["rival"]] = row
+            if "ours_seconds" in row:  # In case -k has left out our own row.
+                own = {name: row[name] for name in (*KEY, "run") if name in row}
+                case.setdefault("fused", own | {"seconds": row["ours_seconds"]})
 
     def order(case: Case) -> tuple[object, ...]:
         ours = case["fused"]
@@ -50,11 +54,34 @@ def cases(rows: Iterable[Row], op: str) -> list[Case]:
     )
 
 
-def speed_up(case: Case, rival: str = "best") -> float | None:
-    """A rival's time over ours. The best is the fastest that is not ours."""
+def against(case: Case, rival: str = "best") -> Row | None:
+    """A rival's row, if it was timed in turns with ours. The best is the one we lead by least."""
     names = set(case) - {"fused", "checkpointing"} if rival == "best" else {rival} & set(case)
-    times = [case[name]["seconds"] for name in names if "seconds" in case[name]]
-    return min(times) / case["fused"]["seconds"] if times else None
+    paired = [case[name] for name in names if "ratios" in case[name]]
+    return min(paired, key=lambda row: row["ratios"][1], default=None)
+
+
+def is_complete(case: Case) -> bool:
+    """Without the compiled rival, the best that was timed need not be the best that there is."""
+    return "compiled" in case
+
+
+def speed_up(case: Case, rival: str = "best") -> float | None:
+    """The median over the rounds of a rival's time over ours."""
+    row = against(case, rival)
+    return row["ratios"][1] if row and (rival != "best" or is_complete(case)) else None
+
+
+def with_spread(case: Case, rival: str = "best") -> str:
+    if rival == "best" and not is_complete(case):
+        return "incomplete"
+    row = against(case, rival)
+    return _ratios(row) if row else ""
+
+
+def _ratios(row: Row) -> str:
+    low, median, high = map(times, row["ratios"])
+    return f"{median} ({low[:-1]}-{high[:-1]})"
 
 
 def times(ratio: float | None) -> str:
@@ -70,7 +97,9 @@ def _milliseconds(row: Row) -> str:
 
 
 def _mebibytes(row: Row) -> str:
-    return figure(row["reserved_bytes" if "reserved_bytes" in row else "peak_bytes"] / 2**20)
+    size = row.get("reserved_bytes") if row["op"] == "step" else None
+    size = size or row.get("peak_bytes")
+    return "" if size is None else figure(size / 2**20)
 
 
 def _label(row: Row) -> str:
@@ -98,8 +127,10 @@ def summary(rows: Sequence[Row]) -> str:
             [ratio for case in chosen if (ratio := speed_up(case, rival))]
             for rival in ("published", "best")
         )
-        if best:
-            means = [times(geometric_mean(r)) if r else "" for r in (published, best)]
+        means = [times(geometric_mean(r)) if r else "" for r in (published, best)]
+        if not all(map(is_complete, chosen)):
+            lines.append([name, means[0], "incomplete", "", len(chosen)])
+        elif best:
             lines.append([name, *means, times(min(best)), len(best)])
     header = ["Forward + backward", "vs published form", "vs best rival", "Worst shape", "Shapes"]
     return table(header, lines)
@@ -123,14 +154,16 @@ def op_tables(rows: Sequence[Row], op: str) -> str:
                 [
                     _label(ours),
                     *(_milliseconds(case[name]) if name in case else "" for name in rivals),
-                    times(speed_up(case)),
+                    with_spread(case),
                     f"{share * ours['run']['copy_gb_per_second']:.1f} ({share:.0%})"
                     if share
                     else "",
                     " / ".join(map(_mebibytes, [ours, *others[:1]])),
+                    *([figure(1e6 * ours["host_seconds"])] if "host_seconds" in ours else []),
                 ]
             )
         header += ["GB/s (of a copy)", "Peak MiB: ours / leanest rival"]
+        header += ["Host time, µs"] * ("host_seconds" in chosen[0]["fused"])
         title = "Forward" if passes == "forward" else "Forward + backward"
         parts += [f"{title}, {dtype or 'float32'}:", table(header, lines)]
     return "\n\n".join(parts)
@@ -146,10 +179,10 @@ def model_table(rows: Sequence[Row], op: str) -> str:
                 batch, height, width = map(int, row["input"].split("x"))
                 cells = [
                     figure(batch / row["seconds"]),
-                    times(speed_up(case, name)),
+                    with_spread(case, name),
                     figure(1e9 * row["seconds"] / (batch * height * width)),
                     _mebibytes(row),
-                    figure(row["first_call_seconds"]),
+                    figure(row["first_call_seconds"]) if "first_call_seconds" in row else "",
                 ]
             lines.append([f"{_label(row)}, {row['dtype']}", NAMES[name], *cells])
     header = ["Input", "Build", "Images/s", "Ours is", "ns/pixel", "Peak MiB", "Start-up, s"]
@@ -158,9 +191,8 @@ def model_table(rows: Sequence[Row], op: str) -> str:
 
 def step_summary(rows: Sequence[Row]) -> str:
     lines = [
-        [_label(case["fused"]), *(times(speed_up(case, r)) for r in ("published", "best"))]
+        [_label(case["fused"]), *(with_spread(case, r) for r in ("published", "best"))]
         for case in cases(rows, "step")
-        if speed_up(case)
     ]
     return table(["Whole training step", "vs published form", "vs best rival"], lines)
 
@@ -169,11 +201,10 @@ def parts_table(rows: Sequence[Row]) -> str:
     lines = []
     for op in dict.fromkeys(row["op"] for row in rows if row["op"].startswith("part_")):
         for case in cases(rows, op):
-            if "published" in case:
-                ours, theirs = case["fused"], case["published"]
-                name = f"{op.removeprefix('part_')}, {_label(ours)}"
-                cells = map(_milliseconds, (ours, theirs))
-                lines.append([name, *cells, times(speed_up(case, "published"))])
+            if row := against(case, "published"):
+                name = f"{op.removeprefix('part_')}, {_label(row)}"
+                cells = (figure(1e3 * row[key]) for key in ("ours_seconds", "seconds"))
+                lines.append([name, *cells, _ratios(row)])
     return table(["Part", "Ours, ms", "Published form, ms", "Ours is"], lines)
 
 
@@ -199,20 +230,15 @@ def curve_table(rows: Sequence[Row]) -> str:
 
 
 def scaling_table(rows: Sequence[Row]) -> str:
-    kernels: dict[str, dict[str, float]] = defaultdict(dict)
+    kernels: dict[str, Case] = defaultdict(dict)
     for row in rows:
-        if row["op"] == "scaling" and "seconds" in row:
-            kernels[row["input"]][row["rival"]] = row["seconds"]
+        if row["op"] == "scaling" and "ratios" in row:
+            kernels[row["input"]][row["rival"]] = row
     lines = [
-        [name, figure(1e3 * t["usual"])]
-        + [
-            times(t[other] / t["usual"]) if other in t else ""
-            for other in ("one thread", "ten times")
-        ]
-        for name, t in kernels.items()
-        if "usual" in t
+        [name, *(with_spread(case, other) for other in ("one thread", "ten times"))]
+        for name, case in kernels.items()
     ]
-    return table(["Kernel", "8 crops of 512 px, ms", "On one thread", "Ten times the work"], lines)
+    return table(["Kernel, on 8 crops of 512 px", "On one thread", "Ten times the work"], lines)
 
 
 def application_table(rows: Sequence[Row]) -> str:
@@ -230,22 +256,43 @@ def application_table(rows: Sequence[Row]) -> str:
 
 
 def sweep_table(rows: Sequence[Row]) -> str:
-    groups: dict[str, list[Row]] = defaultdict(list)
-    for row in rows:
-        if row["op"].startswith("sweep_") and "seconds" in row:
-            groups[f"{row['op'][6:]}, {_label(row)} {row.get('passes', '')}"].append(row)
     lines = []
-    for name, group in groups.items():
-        group.sort(key=lambda row: row["seconds"])
-        lines.append([name, "; ".join(f"{row['rival']}: {_milliseconds(row)}" for row in group)])
-    return table(["Kernel", "Settings and ms, fastest first"], lines)
+    for row in rows:
+        if row["op"] == "sweep":
+            plans = sorted(row["plans"].items(), key=lambda item: item[1])
+            lines.append([row["input"], "; ".join(f"{n}: {figure(1e3 * s)}" for n, s in plans)])
+    return table(["Problem", "Plans and ms, fastest first"], lines)
+
+
+def for_the_terminal(rows: Sequence[Row]) -> str:
+    """A run's ratios, a line for each op and shape."""
+    titles = {"step": "Training step", "inference": "Inference", **OPS}
+    parts = []
+    for op, title in titles.items():
+        if not (chosen := cases(rows, op)):
+            continue
+        rivals = [name for name in NAMES if any(against(case, name) for case in chosen)]
+        rivals = [name for name in rivals if name != "checkpointing"]
+        lines = [[title, "Ours, ms", *(NAMES[name] for name in rivals), "Best rival"]]
+        for case in chosen:
+            ours = case["fused"]
+            label = f"  {_label(ours)}" + ", forward" * (ours.get("passes") == "forward")
+            ratios = [with_spread(case, name) for name in rivals]
+            lines.append(
+                [label, _milliseconds(ours), *ratios, times(speed_up(case)) or "incomplete"]
+            )
+        widths = [max(map(len, column)) + 2 for column in zip(*lines, strict=True)]
+        parts += ["".join(map(str.ljust, line, widths)).rstrip() for line in lines] + [""]
+    if "incomplete" in "".join(parts):
+        parts.append("incomplete: torch.compile was not timed. `--shapes large` includes it.")
+    return "\n".join(parts)
 
 
 def machine_code_table(rows: Sequence[Row]) -> str:
     """The range over the bf16 builds of each kernel, for each architecture."""
     groups: dict[tuple[str, int], list[Row]] = defaultdict(list)
     for row in rows:
-        if "bfloat16" in row.get("case", "bfloat16"):
+        if row.get("dtype", "bfloat16") == "bfloat16":
             groups[row["kernel"].partition("<")[0], row["architecture"]].append(row)
 
     def span(values: Iterable[float | None]) -> str:

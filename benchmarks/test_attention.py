@@ -5,14 +5,13 @@ import functools
 import pytest
 
 from benchmarks import published, rivals
-from benchmarks.calls import PASSES, assert_same, call_of, random, tolerance_of
+from benchmarks.calls import assert_same, call_of, random, tolerance_of
 from benchmarks.shapes import ON_GPU, STAGES
 from benchmarks.timing import DEVICE
 from hmstunet_kernels import dilated_attention_packed
 
 
 @pytest.mark.parametrize("rival", ["fused", "published", "reference", "compiled", "flex"])
-@pytest.mark.parametrize("passes", PASSES)
 @pytest.mark.parametrize("stride", STAGES)
 def test_attention(measure, size, dtype, stride, passes, rival):
     pixels, d = size.at(stride), STAGES[stride] // 12
@@ -32,10 +31,14 @@ def test_attention(measure, size, dtype, stride, passes, rival):
         function = {"fused": fused, "reference": reference, "compiled": rivals.compiled(reference)}
         return call_of(function[rival], [qkv], grad_out, passes)
 
+    def ours():
+        return call_of(fused, [qkv], grad_out, passes)
+
     def check(actual):
         if rival == "published":
             actual[1:] = [grad.permute(0, 2, 3, 1) for grad in actual[1:]]
-        assert_same(actual, call_of(fused, [qkv], grad_out, passes)(), tolerance_of(dtype))
+        assert_same(actual, ours()(), tolerance_of(dtype))
 
     # The forward reads q, k and v and writes one map. The backward reads four and writes three.
-    measure("attention", build, check, moved=grad_out.nbytes * (4 if passes == "forward" else 11))
+    moved = grad_out.nbytes * (4 if passes == "forward" else 11)
+    measure("attention", build, check, ours=ours, moved=moved)

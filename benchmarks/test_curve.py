@@ -5,21 +5,25 @@ from itself when its learning rate changes by one part in a million.
 """
 
 import numpy as np
+import pytest
 import torch
 
 from benchmarks.timing import DEVICE
+from harness.media import real_data
 from hmstunet import DMCountLoss, HMSTUNet
 from hmstunet.data.cache import cache_samples
 from hmstunet.data.images import Resize
 from hmstunet.data.layouts import open_dataset
 from hmstunet.data.loader import CropLoader
 from hmstunet.training.step import TrainStep, make_optimizer
-from tests.toys import real_data
+from hmstunet_kernels import choices
 
 STEPS, WINDOW, CROP = 200, 25, 128
 
 
-def test_loss_curve(record, tmp_path):
+def test_loss_curve(request, record, tmp_path):
+    if request.config.getoption("shapes") == "quick":
+        pytest.skip("the curve is in the longer sets")
     photos = open_dataset(real_data("ShanghaiTech/part_A_final")).samples("train")
     loader = CropLoader(cache_samples(photos, Resize(), CROP, tmp_path), CROP, batch_size=4)
 
@@ -28,6 +32,8 @@ def test_loss_curve(record, tmp_path):
         model = HMSTUNet("convnext_atto", backend=backend).to(DEVICE)
         loss, optimizer = DMCountLoss(backend=backend), make_optimizer(model, lr)
         step = TrainStep(model, loss, optimizer, precision="fp32", cuda_graph=backend == "auto")
+        choices.forget()
+        step.tune(loader.batch(0))
         losses = torch.stack([step(loader.batch(index))[0] for index in range(STEPS)])
         return losses.view(-1, WINDOW).mean(1).cpu().numpy()
 

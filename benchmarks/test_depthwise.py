@@ -5,12 +5,11 @@ import functools
 import pytest
 
 from benchmarks import rivals
-from benchmarks.calls import PASSES, assert_same, call_of, random, tolerance_of
+from benchmarks.calls import assert_same, call_of, random, tolerance_of
 from hmstunet_kernels import depthwise_conv_norm
 
 
 @pytest.mark.parametrize("rival", ["fused", "reference", "compiled"])
-@pytest.mark.parametrize("passes", PASSES)
 @pytest.mark.parametrize("stride", [4, 8, 16, 32])
 def test_depthwise(measure, size, dtype, stride, passes, rival):
     channels = 24 * stride
@@ -26,4 +25,5 @@ def test_depthwise(measure, size, dtype, stride, passes, rival):
     def check(actual):
         assert_same(actual, build("fused")(), max(tolerance_of(dtype), 5e-3))  # cuDNN is TF32.
 
-    measure("depthwise", build, check, moved=x.nbytes * (2 if passes == "forward" else 5))
+    moved = x.nbytes * (2 if passes == "forward" else 5)
+    measure("depthwise", build, check, ours=lambda: build("fused"), moved=moved)

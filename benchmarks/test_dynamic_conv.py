@@ -1,7 +1,7 @@
-"""Kernel aggregation alone, and the whole dynamic convolution, in each stage's widest layer.
+"""Mixing the kernels alone, and the whole dynamic convolution, in each stage's widest layer.
 
-As in training, the weight is fp32 and the rest runs under autocast. A CPU has no aggregation
-kernel, so there "fused" is the reference.
+As in training, the weight is fp32 and the rest runs under autocast. A CPU has no
+kernel of ours, so there "fused" is the reference.
 """
 
 import functools
@@ -10,19 +10,18 @@ import pytest
 import torch
 
 from benchmarks import published, rivals
-from benchmarks.calls import PASSES, assert_same, call_of, random, tolerance_of
+from benchmarks.calls import assert_same, call_of, random, tolerance_of
 from benchmarks.shapes import ON_GPU, STAGES
 from benchmarks.timing import DEVICE
 from hmstunet_kernels import aggregate_kernels, dynamic_conv2d
 
 OPS = {
-    "aggregation": (aggregate_kernels, published.broadcast_aggregation),
-    "dynamic_conv": (dynamic_conv2d, published.grouped_dynamic_conv),
+    "mixing": (aggregate_kernels, published.broadcast_aggregation),
+    "whole": (dynamic_conv2d, published.grouped_dynamic_conv),
 }
 
 
 @pytest.mark.parametrize("rival", ["fused", "published", "reference", "compiled"])
-@pytest.mark.parametrize("passes", PASSES)
 @pytest.mark.parametrize("stride", STAGES)
 @pytest.mark.parametrize("k", [1, 3])
 @pytest.mark.parametrize("op", OPS)
@@ -34,7 +33,7 @@ def test_dynamic_conv(request, measure, size, dtype, op, k, stride, passes, riva
     spatial_gate = random(batch, k, k, dtype=dtype).sigmoid() if k > 1 else None
     channel_gates = random(2, batch, channels, dtype=dtype).sigmoid()
     inputs = [weight, random(batch, 4).softmax(1), spatial_gate, *channel_gates]
-    if op == "aggregation":
+    if op == "mixing":
         grad_out = random(batch, *weight.shape[1:], dtype=dtype)
         moved = weight.nbytes * (1 if passes == "forward" else 3)
         moved += grad_out.nbytes * (1 if passes == "forward" else 2)
@@ -56,4 +55,4 @@ def test_dynamic_conv(request, measure, size, dtype, op, k, stride, passes, riva
         # cuDNN's fp32 convolutions are TF32 by default.
         assert_same(actual, build("fused")(), max(tolerance_of(dtype), 5e-3))
 
-    measure(f"{op}_{k}x{k}", build, check, moved=moved)
+    measure(f"dynamic_conv_{op}_{k}x{k}", build, check, ours=lambda: build("fused"), moved=moved)

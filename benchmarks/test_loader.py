@@ -26,4 +26,5 @@ def test_loader(measure, samples, recipe):
     def check(crops):
         assert crops == BATCH * STEPS
 
-    measure("loader", lambda: load, check, input=f"{recipe}, {config.crop} px", items=BATCH * STEPS)
+    name = f"{recipe}, {config.crop} px"
+    measure("loader", lambda: load, check, replay=False, input=name, items=BATCH * STEPS)

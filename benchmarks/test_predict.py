@@ -12,10 +12,10 @@ import pytest
 import torch
 from PIL import Image
 
+from harness.media import write_video
 from hmstunet import CrowdCounter
 from hmstunet.data.synthetic import draw_crowd
 from hmstunet.inference.predict import Predictor
-from tests.toys import write_video
 
 PHOTOS, FRAMES = 8, 8
 
@@ -60,7 +60,16 @@ def time_predictor(measure, name, path, items, **options):
     def notes():
         return {"network_share": round(float(np.median(shares[2:])), 3)}
 
-    measure("predict", lambda: predict, check, notes=notes, input=name, items=items)
+    measure(
+        "predict",
+        lambda: predict,
+        check,
+        notes=notes,
+        replay=False,
+        rounds=3,
+        input=name,
+        items=items,
+    )
 
 
 def test_one_photo_with_start_up(measure, photos, tmp_path):
@@ -70,7 +79,15 @@ def test_one_photo_with_start_up(measure, photos, tmp_path):
         assert process.returncode == 0 and (tmp_path / "0.heatmap.jpg").exists()
 
     name = "one 1024 x 768 photo, with start-up"
-    measure("predict", lambda: lambda: subprocess.run(command), check, input=name, items=1)
+    measure(
+        "predict",
+        lambda: lambda: subprocess.run(command),
+        check,
+        replay=False,
+        rounds=3,
+        input=name,
+        items=1,
+    )
 
 
 def test_folder(measure, photos, tmp_path):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from benchmarks.calls import call_of, random
-from benchmarks.shapes import ON_GPU, Input, crowd
+from benchmarks.shapes import ON_GPU, Images, crowd
 from hmstunet_kernels import depthwise_conv_norm, dilated_attention_packed, sinkhorn
 
 
@@ -27,22 +27,39 @@ def depthwise(size):
     return call_of(function, [x, random(192, 1, 7, 7), *random(3, 192)], grad_out, "both")
 
 
-def transport(size):
+def solver(size):
     points = crowd(size, size.height * size.width // 400)
     return functools.partial(sinkhorn, random(*size.at(8)).abs(), *points)
 
 
-@pytest.mark.parametrize("rival", ["usual", "one thread", "ten times"])
-@pytest.mark.parametrize("kernel", [attention, depthwise, transport, copy])
+@pytest.mark.parametrize("rival", ["one thread", "ten times"])
+@pytest.mark.parametrize("kernel", [attention, depthwise, solver, copy])
 def test_scaling(request, measure, kernel, rival):
-    if rival == "one thread":
-        if ON_GPU:
-            pytest.skip("threads are the CPU's")
-        request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
-        torch.set_num_threads(1)
-    size = Input(8, 1280, 2048) if rival == "ten times" else Input(8, 512, 512)
+    if request.config.getoption("shapes") in ("quick", "large"):
+        pytest.skip("scaling is in the longer sets")
+    if rival == "one thread" and ON_GPU:
+        pytest.skip("threads are the CPU's")
+    threads, usual = torch.get_num_threads(), Images(8, 512, 512)
+
+    def build():
+        call = kernel(Images(8, 1280, 2048) if rival == "ten times" else usual)
+
+        def on_one_thread():
+            torch.set_num_threads(1)
+            try:
+                return call()
+            finally:
+                torch.set_num_threads(threads)
+
+        return on_one_thread if rival == "one thread" else call
 
     def check(outputs):
         assert all(output.isfinite().all() for output in outputs)
 
-    measure("scaling", lambda: kernel(size), check, input=kernel.__name__)
+    measure(
+        "scaling",
+        build,
+        check,
+        ours=lambda: kernel(usual),
+        input=kernel.__name__.replace("solver", "sinkhorn"),
+    )

@@ -8,11 +8,11 @@ import torch
 
 from benchmarks import networks, rivals
 from benchmarks.calls import assert_same, random, tolerance_of
-from benchmarks.shapes import ON_GPU, Input, crowd
+from benchmarks.shapes import ON_GPU, Images, crowd
 from benchmarks.timing import DEVICE
+from harness.counters import saved_bytes
 from hmstunet.data.loader import Batch, CropLoader, Normalize
 from hmstunet.errors import is_out_of_memory
-from tests.support.counters import saved_bytes
 
 PARTS = ["encoder", "msvit", "dcab", "decoder", "loss", "optimiser", "network"]
 
@@ -51,18 +51,16 @@ def first_loss(load):
 
 @pytest.mark.parametrize("rival", networks.OPTIONS)
 def test_whole_step(measure, crops, dtype, load, first_loss, rival):
-    def build():
-        longest = int(load().offsets.diff().max())
-        step = networks.training_step(rival, networks.network(rival), dtype, longest)
+    def build(name=rival):
+        step = networks.training_step(name, networks.network(name), dtype, load())
         return lambda: [step(load())]
-
-    def notes():  # A CUDA graph allocates as it is captured, and nothing in a later step.
-        return {"reserved_bytes": torch.cuda.memory_reserved()} if ON_GPU else {}
 
     def check(loss):
         assert_same(loss, [first_loss], max(tolerance_of(dtype), 5e-3))
 
-    measure("step", build, check, notes=notes, passes="both")
+    rounds = 3 if crops.width > 1024 else 7
+    options = {"ours": lambda: build("fused"), "replay": False, "rounds": rounds}
+    measure("step", build, check, **options, passes="both")
 
 
 @pytest.mark.parametrize("rival", ["fused", "published", "eager", "compiled"])
@@ -71,13 +69,13 @@ def test_inference(measure, crops, dtype, rival):
 
     def build(name=rival):
         model = networks.network(name).eval()
-        model = rivals.compiled(model) if name == "compiled" else model
+        model = rivals.compiled(model, inference=True) if name == "compiled" else model
         return torch.no_grad()(autocast(name, dtype)(lambda: [model(images)]))
 
     def check(density):
         assert_same(density, build("fused")(), max(tolerance_of(dtype), 5e-3))
 
-    measure("inference", build, check, passes="forward")
+    measure("inference", build, check, ours=lambda: build("fused"), passes="forward")
 
 
 def part_of(model, part, images):
@@ -97,12 +95,15 @@ def part_of(model, part, images):
 
 
 @pytest.mark.parametrize("rival", ["fused", "published"])
-@pytest.mark.parametrize(("part", "side"), [*((part, 512) for part in PARTS), ("network", 1024)])
-def test_part(measure, dtype, part, side, rival):
-    size = Input(8 * 512**2 // side**2 if ON_GPU else 1, side, side)
-    model, (points, offsets) = networks.network(rival), crowd(size)
+@pytest.mark.parametrize("part", PARTS)
+def test_part(request, measure, dtype, part, rival):
+    if request.config.getoption("shapes") in ("quick", "large"):
+        pytest.skip("the parts are in the longer sets")
+    size = Images(8 if ON_GPU else 1, 512, 512)
+    points, offsets = crowd(size)
 
-    def build():
+    def build(rival=rival):
+        model = networks.network(rival)
         if part == "optimiser":
             for parameter in model.parameters():
                 parameter.grad = torch.randn_like(parameter)
@@ -126,12 +127,14 @@ def test_part(measure, dtype, part, side, rival):
     def check(outputs):  # The whole step's benchmark compares the answers.
         assert all(output.isfinite().all() for output in outputs)
 
-    measure(f"part_{part}", build, check, input=str(size))
+    measure(
+        f"part_{part}", build, check, ours=lambda: build("fused"), replay=False, input=str(size)
+    )
 
 
 @pytest.mark.parametrize("rival", ["published", "eager", "fused", "checkpointing"])
 def test_bytes_saved_for_backward(record, rival):
-    size = Input(2, 512, 512)
+    size = Images(2, 512, 512)
     saved = saved_bytes(networks.network(rival), images_of(size))
     assert saved > 0
     record("saved", input=str(size), dtype="float32", saved_bytes=saved)
@@ -139,14 +142,17 @@ def test_bytes_saved_for_backward(record, rival):
 
 @pytest.mark.skipif(not ON_GPU, reason="a CPU would take an hour over crops that fill its memory")
 @pytest.mark.parametrize("rival", ["published", "eager", "fused", "checkpointing"])
-def test_largest_crop(record, dtype, rival):
+def test_largest_crop(request, record, dtype, rival):
+    if request.config.getoption("shapes") != "full":
+        pytest.skip("the search is in the full set")
+
     def fits(side):
-        size = Input(1, side, side)
+        size = Images(1, side, side)
         batch = Batch(
             torch.zeros(*size, 3, dtype=torch.uint8), *(x.cpu() for x in crowd(size, 500))
         )
         try:
-            networks.training_step(rival, networks.network(rival), dtype, 500)(batch).item()
+            networks.training_step(rival, networks.network(rival), dtype, batch)(batch).item()
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise

@@ -1,43 +1,25 @@
-"""Each launch setting of sweep.py, on a GPU. A setting that beats the rule should become it."""
+"""Every declared plan against its op's default, at the model's shapes.
 
-import functools
+A plan that wins on every card should become the default.
+"""
 
 import pytest
 
-from benchmarks import sweep
-from benchmarks.calls import PASSES, assert_same, call_of, random, tolerance_of
-from benchmarks.shapes import ON_GPU, STAGES, crowd
-from hmstunet_kernels import depthwise_conv_norm, dilated_attention_packed, sinkhorn
+from benchmarks.timing import DEVICE
+from hmstunet_kernels.declaration import Problem
+from hmstunet_kernels.ops import OPS
+from hmstunet_kernels.tuning.contest import hold_contest
 
-pytestmark = pytest.mark.skipif(not ON_GPU, reason="these settings are the GPU kernels'")
-
-
-def try_setting(measure, op, setting, call, tolerance):
-    expected = call()
-    with sweep.applied(op, setting):
-        measure(f"sweep_{op}", lambda: call, lambda got: assert_same(got, expected, tolerance))
+WITH_A_CHOICE = [name for name, op in OPS.items() if DEVICE.type in op.kernels]
 
 
-@pytest.mark.parametrize("rival", sweep.settings()["attention"])
-@pytest.mark.parametrize("passes", PASSES)
-@pytest.mark.parametrize("stride", [8, 32])
-def test_attention_tiling(measure, size, dtype, stride, passes, rival):
-    qkv = random(*size.at(stride), 3, 12, STAGES[stride] // 12, dtype=dtype)
-    call = call_of(dilated_attention_packed, [qkv], qkv[:, :, :, 0].contiguous(), passes)
-    try_setting(measure, "attention", rival, call, tolerance_of(dtype))
-
-
-@pytest.mark.parametrize("rival", sweep.settings()["sinkhorn"])
-def test_sinkhorn_blocks(measure, size, rival):
-    call = functools.partial(sinkhorn, random(*size.at(8)).abs(), *crowd(size))
-    try_setting(measure, "sinkhorn", rival, call, 1e-3)
-
-
-@pytest.mark.parametrize("rival", sweep.settings()["depthwise"])
-def test_depthwise_programs(measure, size, dtype, rival):
-    x, grad_out = random(2, *size.at(16), 384, dtype=dtype)
-    inputs = [x, random(384, 1, 7, 7), *random(3, 384)]
-    call = call_of(
-        functools.partial(depthwise_conv_norm, backend="fused"), inputs, grad_out, "both"
-    )
-    try_setting(measure, "depthwise", rival, call, tolerance_of(dtype))
+@pytest.mark.parametrize("name", WITH_A_CHOICE)
+def test_plans(request, record, size, dtype, name):
+    if DEVICE.type != "cuda" and request.config.getoption("shapes") != "full":
+        pytest.skip("a CPU has one kernel for most ops, which their own benchmarks time")
+    problems = [Problem(OPS[name], shape, dtype, DEVICE) for shape in OPS[name].in_model(size)]
+    for choice in hold_contest(problems, budget=600):
+        seconds = {trial.plan: trial.seconds for trial in choice.trials if trial.times}
+        if not request.config.getoption("compile_only"):
+            record("sweep", input=choice.problem, plan=choice.plan, plans=seconds)
+        assert not choice.dropped, choice.reason

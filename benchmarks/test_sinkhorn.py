@@ -26,6 +26,8 @@ def test_sinkhorn(measure, problem, rival):
         "sinkhorn",
         lambda: functools.partial(solve, *inputs),
         lambda actual: assert_same(actual, fused(*inputs), 1e-3),
+        ours=lambda: functools.partial(fused, *inputs),
+        replay=rival != "published",  # It reads values back to the host.
         passes="both",  # It has no backward: its result is the gradient.
     )
 
@@ -38,4 +40,8 @@ def test_loss(measure, problem, rival):
         one = density.new_ones(())
         return call_of(lambda z: loss(z, points, offsets).total, [density[:, None]], one, "both")
 
-    measure("loss", build, lambda got: assert_same(got, build("fused")(), 1e-3), passes="both")
+    def check(actual):
+        assert_same(actual, build("fused")(), 1e-3)
+
+    options = {"ours": lambda: build("fused"), "replay": rival != "published"}
+    measure("loss", build, check, **options, passes="both")
