@@ -17,7 +17,7 @@ from hmstunet.training.graph import GraphedBackward
 from hmstunet.training.step import TrainStep, make_optimizer
 from hmstunet_kernels import DilatedAttention, DynamicConv2d
 
-# Each rival's arguments to HMSTUNet. The first three then lose its lean blocks.
+# Each rival's arguments to HMSTUNet. The first three then lose its fused blocks.
 OPTIONS: dict[str, dict[str, Any]] = {
     "published": {"backend": "reference"},
     "eager": {"backend": "reference"},
@@ -55,11 +55,15 @@ class _ChannelsFirst(HMSTUNet):
         return self.head(self.decoder([stage(x) for stage, x in features]))
 
 
-def network(rival: str, encoder: str = ModelConfig.encoder) -> HMSTUNet:
+def network(
+    rival: str, encoder: str = ModelConfig.encoder, convolving: bool | None = None
+) -> HMSTUNet:
+    """With `convolving`, linear layers are 1 x 1 convolutions. By default, where that is faster."""
     torch.manual_seed(0)
     model = HMSTUNet(encoder, **OPTIONS[rival])
     if rival in PLAIN:
-        convolving = rival != "published" and rivals.prefers_convolutions(DEVICE)
+        if convolving is None:
+            convolving = rival != "published" and rivals.prefers_convolutions(DEVICE)
         backbone = timm.create_model(
             encoder, features_only=True, out_indices=(1, 2, 3), conv_mlp=convolving
         )

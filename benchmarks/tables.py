@@ -288,6 +288,20 @@ def for_the_terminal(rows: Sequence[Row]) -> str:
     return "\n".join(parts)
 
 
+def step_counts_table(counts: dict[str, Row]) -> str:
+    lines = [
+        [
+            NAMES.get(name, f"Plan {name}"),
+            row["gb"],
+            f"{row['launches']:,}",
+            f"{row['saved_mib']:,}",
+        ]
+        for name, row in counts.items()
+        if name != "fused"
+    ]
+    return table(["Build", "GB moved", "Launches", "MiB saved for backward"], lines)
+
+
 def machine_code_table(rows: Sequence[Row]) -> str:
     """The range over the bf16 builds of each kernel, for each architecture."""
     groups: dict[tuple[str, int], list[Row]] = defaultdict(list)

@@ -27,6 +27,7 @@ if platform.machine() == "x86_64":
 
 CXX = shlex.split(os.environ.get("CXX", "c++"))
 HOST_FLAGS = ["-std=c++20", f"-I{CSRC}", "-O3", "-fPIC", "-fvisibility=hidden", "-fopenmp", "-Wall"]
+HOST_FLAGS += ["-ffp-contract=fast"]  # Multiplies fuse with adds, whatever the compiler's default.
 
 
 @dataclass(frozen=True)
@@ -153,6 +154,5 @@ def run_ninja(units: Sequence[Unit], link: Sequence[str], target: Path, director
     directory.mkdir(parents=True, exist_ok=True)
     (directory / "build.ninja").write_text("\n".join(lines))
     jobs = ["-j", os.environ["MAX_JOBS"]] if "MAX_JOBS" in os.environ else []
-    subprocess.run(
-        [shutil.which("ninja") or Path(ninja.BIN_DIR, "ninja"), *jobs], cwd=directory, check=True
-    )
+    program = shutil.which("ninja") or Path(ninja.BIN_DIR, "ninja")
+    subprocess.run([program, *jobs], cwd=directory, check=True, stdout=2)  # Progress is no result.

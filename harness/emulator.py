@@ -69,6 +69,11 @@ def state():
     return tuple(values)
 
 
+def launches(*, only_counting):
+    """The launches since the last call. With `only_counting`, later ones do not run."""
+    return ctypes.CDLL(extension().__file__).emulator_launches(int(only_counting))
+
+
 def environment(sanitizer, replacement=None):
     """The environment in which a Python process runs the ops on that build."""
     variables = {**os.environ, "HMSTUNET_TEST_EXTENSION": str(build(sanitizer, replacement))}

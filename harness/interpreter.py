@@ -120,11 +120,20 @@ def install():
             return _round_to_bf16(_widen(x).data)
         return original(self, _widen(x), dtype)
 
+    @_wrap(InterpreterBuilder, "create_dot")
+    def _(original, self, a, b, total, precision, *rest):  # Stock, it multiplies bf16's raw bits.
+        if a.dtype.scalar == tl.float32 and "IEEE" not in str(precision).upper():
+            raise KernelFault("a GPU would round this fp32 product to TF32")
+        wide = [TensorHandle(_widen(x).data.astype(np.float32), tl.float32) for x in (a, b)]
+        return original(self, *wide, total, precision, *rest)
+
     @_wrap(InterpreterBuilder, "binary_op")
     def _(original, self, a, b, operation):
         if _is_bf16(a):
             raise KernelFault("arithmetic in bf16: upcast right after loading")
-        return original(self, a, b, operation)
+        result = original(self, a, b, operation)
+        # Stock, a comparison keeps its operands' dtype, and takes it on again when it is broadcast.
+        return TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
 
     @_wrap(InterpreterBuilder, "create_masked_load")
     def _(original, self, pointers, mask, other, *rest):

@@ -3,7 +3,13 @@
 import contextlib
 from unittest import mock
 
+import torch
+
 from hmstunet_kernels import backend, native
+
+# A product into fp32, which PyTorch has on a GPU only.
+_LIBRARY = torch.library.Library("aten", "IMPL")
+_LIBRARY.impl("mm.dtype", lambda a, b, dtype: a.to(dtype) @ b.to(dtype), "CPU")
 
 
 @contextlib.contextmanager

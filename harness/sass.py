@@ -22,10 +22,16 @@ class MachineCode:
     stack_bytes: int
     """Above 0, the kernel spills or keeps an array in local memory."""
     opcodes: Counter
+    looped: int
+    """How many of the instructions are inside a loop."""
 
     @property
     def instructions(self):
         return self.opcodes.total() - self.opcodes["NOP"]
+
+    def executed(self, trips):
+        """The instructions that a thread runs, if its one loop goes round `trips` times."""
+        return self.instructions + (trips - 1) * self.looped
 
     def count(self, pattern):
         return sum(n for opcode, n in self.opcodes.items() if re.match(pattern, opcode))
@@ -38,10 +44,11 @@ class MachineCode:
             "registers": self.registers,
             "stack_bytes": self.stack_bytes,
             "resident_warps": warps - warps % (threads // 32),
-            "loads": self.count(r"LDG"),
-            "wide_loads": self.count(r"LDG.*\.128"),
+            "loads": self.count(r"LDG(STS)?\b"),
+            "wide_loads": self.count(r"LDG(STS)?\b.*\.128"),
             "stores": self.count(r"STG"),
             "wide_stores": self.count(r"STG.*\.128"),
+            "tensor_core_instructions": self.count(r"H(G)?MMA"),
             "atomics": self.count(r"(ATOM|RED)[GS]?\b"),
         }
 
@@ -59,14 +66,24 @@ def disassemble(binary, architecture):
             return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
         usage, listing = dump("--dump-resource-usage"), dump("-sass")
-    opcodes = {}
+    bodies = {}
     for function in listing.split("Function : ")[1:]:
-        found = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@\S+\s+)?([A-Z][\w.]*)", function)
-        opcodes[function.split()[0]] = Counter(found)
+        found = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+\s+)?([A-Z][\w.]*)([^;]*)", function)
+        bodies[function.split()[0]] = Counter(opcode for _, opcode, _ in found), _looped(found)
     return [
-        MachineCode(name, int(registers), int(stack), opcodes[name])
+        MachineCode(name, int(registers), int(stack), *bodies[name])
         for name, registers, stack in re.findall(r"Function (\S+):\s+REG:(\d+) STACK:(\d+)", usage)
     ]
+
+
+def _looped(instructions):
+    """A branch to an earlier address closes a loop. Every instruction is 16 bytes."""
+    inside = set()
+    for address, opcode, operands in instructions:
+        target = re.search(r"0x([0-9a-f]+)\s*$", operands)
+        if opcode.startswith("BRA") and target and int(target[1], 16) < int(address, 16):
+            inside.update(range(int(target[1], 16), int(address, 16) + 16, 16))
+    return len(inside)
 
 
 def extension_kernels(architecture):

@@ -4,6 +4,8 @@
 
 #include <cstdint>
 #include <cstdlib>
+#include <memory>
+#include <new>
 #include <string_view>
 
 namespace hmstunet {
@@ -33,6 +35,32 @@ void prefer_huge_pages(void* data, size_t bytes) {
   const uintptr_t last = (start + bytes) & ~(kHugePage - 1);
   // Only advice: where the kernel refuses, the pages stay small.
   if (data && first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+}
+
+float* scratch(int64_t floats) {
+  thread_local std::unique_ptr<float, decltype(&std::free)> memory(nullptr, std::free);
+  thread_local int64_t capacity = 0;
+#ifdef __SANITIZE_ADDRESS__
+  capacity = 0;  // So that it ends where the caller says.
+#endif
+  if (floats > capacity) {
+    const size_t bytes = floats * sizeof(float);
+    void* fresh = nullptr;
+    if (posix_memalign(&fresh, 64, bytes)) throw std::bad_alloc();
+    memory.reset(static_cast<float*>(fresh)), capacity = floats;
+  }
+  return memory.get();
+}
+
+float* add_parts(float* first, int parts, int64_t part_size, int64_t length) {
+  // In pairs, which keeps rounding errors small.
+  for (int step = 1; step < parts; step *= 2) {
+    for (int part = 0; part + step < parts; part += 2 * step) {
+      float* total = first + part * part_size;
+      for (int64_t i = 0; i < length; ++i) total[i] += total[step * part_size + i];
+    }
+  }
+  return first;
 }
 
 }  // namespace hmstunet

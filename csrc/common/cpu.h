@@ -2,8 +2,11 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 
 namespace hmstunet {
+
+constexpr int kWidestLanes = 16;
 
 enum class Isa { kBaseline, kAvx2, kAvx512 };
 
@@ -13,6 +16,13 @@ Isa cpu_isa();
 // Asks for huge pages under a buffer that is about to be written for the first time.
 // Faulting a fresh output in 4 KB at a time takes longer than computing it.
 void prefer_huge_pages(void* data, size_t bytes);
+
+// The calling thread's scratch memory, aligned to a cache line and holding anything. It is kept
+// between calls, because fresh pages would cost more than the work. The next call replaces it.
+float* scratch(int64_t floats);
+
+// Adds `length` floats of each later part to the first part's, in order, and returns those.
+float* add_parts(float* first, int parts, int64_t part_size, int64_t length);
 
 }  // namespace hmstunet
 

@@ -14,7 +14,20 @@
 #endif
 
 #define SIMD_INLINE inline __attribute__((always_inline))
+#define SIMD_LAMBDA __attribute__((always_inline))
 #define SIMD_UNROLL _Pragma("GCC unroll 16")
+// Makes the compiler load a vector once, where it would read it from memory at each use.
+#ifdef __x86_64__
+#define SIMD_IN_REGISTER(x) asm("" : "+v"(x))
+#else
+#define SIMD_IN_REGISTER(x)
+#endif
+// Lane i of the result is the lane of a, then b, that the i-th index names.
+#ifdef __clang__
+#define SIMD_SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SIMD_SHUFFLE(a, b, ...) __builtin_shuffle(a, b, decltype(a < b){__VA_ARGS__})
+#endif
 #define SIMD_PASTE(a, b) a##_##b
 #define SIMD_EXPAND(a, b) SIMD_PASTE(a, b)
 // The entry point's name in this build. The build script defines SIMD_ISA.
@@ -119,13 +132,8 @@ SIMD_INLINE float total(Lanes x) {
 // has that bit takes its sum from b, and the others take theirs from a.
 template <int N, int Step, int... I>
 SIMD_INLINE Floats<N> fold(Floats<N> a, Floats<N> b, std::integer_sequence<int, I...>) {
-#ifdef __clang__
-  return __builtin_shufflevector(a, b, (I & Step ? N + I : I)...) +
-         __builtin_shufflevector(a, b, (I & Step ? N + I - Step : I + Step)...);
-#else
-  return __builtin_shuffle(a, b, Vector<int, N>{(I & Step ? N + I : I)...}) +
-         __builtin_shuffle(a, b, Vector<int, N>{(I & Step ? N + I - Step : I + Step)...});
-#endif
+  return SIMD_SHUFFLE(a, b, (I & Step ? N + I : I)...) +
+         SIMD_SHUFFLE(a, b, (I & Step ? N + I - Step : I + Step)...);
 }
 
 // Lane i of the result is the sum of the lanes of `vectors[i]`. That takes three operations per

@@ -1,9 +1,11 @@
-// Spreads the depthwise passes over threads.
-
-#include <algorithm>
-#include <memory>
+// Spreads the depthwise passes over threads, and adds up their parts' gradients.
 
 #include "common/cpu.h"
+
+#include <omp.h>
+
+#include <algorithm>
+
 #include "depthwise/depthwise.h"
 
 namespace hmstunet {
@@ -12,36 +14,50 @@ namespace {
 // The parts don't depend on the thread count, and so neither do the bits of a gradient.
 constexpr int64_t kMaxParts = 64;
 
-void run(DepthwisePass pass, const DepthwiseProblem& p, const DepthwiseTensors& x, void* output) {
-  const int64_t element_size = p.dtype == DType::kFloat32 ? 4 : 2;
-  prefer_huge_pages(output, p.batch * p.height * p.width * p.channels * element_size);
-  DepthwiseKernel* kernel = FOR_THIS_CPU(depthwise);
-  const int parts = depthwise_parts(p);
-  const int64_t tiles = p.tiles(), tile_size = kTileRows * kTileColumns * p.channels;
-  const int workers = std::min(parts, p.threads);
-  const std::unique_ptr<float[]> scratch(new float[workers * tile_size]);
-#pragma omp parallel for schedule(static) num_threads(p.threads) if (workers > 1)
-  for (int worker = 0; worker < workers; ++worker) {
-    for (int part = worker * parts / workers; part < (worker + 1) * parts / workers; ++part) {
-      DepthwiseTensors own = x;
-      if (own.partial) own.partial += part * p.table_size();
-      kernel(pass, p, own, &scratch[worker * tile_size], part * tiles / parts,
-             (part + 1) * tiles / parts);
-    }
-  }
-}
-
 }  // namespace
 
-int depthwise_parts(const DepthwiseProblem& p) { return std::min(p.tiles(), kMaxParts); }
+void depthwise_cpu(DepthwisePass pass, const DepthwiseProblem& p, const DepthwiseTensors& x) {
+  const bool forward = pass == DepthwisePass::kForward, norm = pass == DepthwisePass::kNormBackward;
+  const int64_t bytes = p.pixels() * p.channels * (p.dtype == DType::kFloat32 ? 4 : 2);
+  prefer_huge_pages(forward ? x.out : norm ? x.grad_z : x.grad_x, bytes);
+  if (forward) prefer_huge_pages(x.normalised, bytes);
 
-void depthwise_forward_cpu(const DepthwiseProblem& p, const DepthwiseTensors& x) {
-  run(DepthwisePass::kForward, p, x, x.out);
-}
+  const int64_t pitch = ceil_div(p.channels, kWidestLanes) * kWidestLanes, tiles = p.tiles();
+  const int parts = std::min(tiles, kMaxParts);
+  const int64_t part_size = norm ? kNormSums * pitch : x.grad_weight ? p.taps() * pitch : 0;
+  const int64_t thread_size = forward ? kTileRows * kTileColumns * pitch : 0;
+  float* const taps = scratch(p.taps() * pitch + parts * part_size + p.threads * thread_size);
+  float* const sums = taps + p.taps() * pitch;
+  DepthwiseKernel* kernel = FOR_THIS_CPU(depthwise);
 
-void depthwise_backward_cpu(const DepthwiseProblem& p, const DepthwiseTensors& x) {
-  run(DepthwisePass::kBackwardParameters, p, x, x.grad_z);
-  if (x.grad_x) run(DepthwisePass::kBackwardInput, p, x, x.grad_x);
+#pragma omp parallel num_threads(p.threads) if (parts > 1)
+  {
+    if (x.weight) {
+#pragma omp for schedule(static)
+      for (int t = 0; t < p.taps(); ++t) {
+        for (int c = 0; c < pitch; ++c) {
+          taps[t * pitch + c] = c < p.channels ? x.weight[c * p.taps() + t] : 0;
+        }
+      }
+    }
+    float* const own = sums + parts * part_size + omp_get_thread_num() * thread_size;
+#pragma omp for schedule(static)
+    for (int part = 0; part < parts; ++part) {
+      const DepthwiseScratch memory{sums + part * part_size, own, taps, pitch};
+      std::fill_n(memory.part, part_size, 0.f);
+      kernel(pass, p, x, memory, part * tiles / parts, (part + 1) * tiles / parts);
+    }
+    if (norm) {
+#pragma omp single
+      std::copy_n(add_parts(sums, parts, part_size, part_size), kNormSums * p.channels, x.grad_norm);
+    } else if (x.grad_weight) {
+#pragma omp for schedule(static)
+      for (int t = 0; t < p.taps(); ++t) {
+        const float* total = add_parts(sums + t * pitch, parts, part_size, pitch);
+        for (int c = 0; c < p.channels; ++c) x.grad_weight[c * p.taps() + t] = total[c];
+      }
+    }
+  }
 }
 
 }  // namespace hmstunet

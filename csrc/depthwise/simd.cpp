@@ -2,237 +2,257 @@
 //
 // Work goes in tiles of 8 x 16 pixels, and channels go in the lanes. For each vector of channels
 // the tile and its halo are copied, as floats, into a buffer that fits L1. Zeros there stand for
-// what is outside the map, so borders need no code of their own. The convolution z of a whole tile
-// stays in L2 for LayerNorm, and is never written to memory: the backward convolves again.
+// what is outside the map, so borders need no code of their own. The forward keeps a whole tile's
+// convolution in L2 for LayerNorm. The backward gets both its gradients from one copy of grad_z.
 
 #include "depthwise/depthwise.h"
-#include "common/simd.h"
+#include "layer_norm/norm.h"
 
 namespace hmstunet {
 namespace {
 
-constexpr int kRun = 8;  // Pixels in registers at once: with a row of taps, that fills AVX2's 16.
-
 // T is the element type; K is the kernel's side, or 0 to read it at run time.
-template <int N, class T, int K>
+template <class T, int K>
 class Tile {
   static constexpr int kMaxSide = K ? K : kMaxDepthwiseSize;
-  using Lanes = Floats<N>;
-  using Block = Lanes[kTileRows][kTileColumns];
-  struct Moments {
-    float mean, rstd;
-  };
+  static constexpr int kRun = 8;  // Pixels in registers: with a row of taps, that fills AVX2's 16.
+  static constexpr int kRowsAtOnce = kLanes == 16 ? 2 : 1;
 
  public:
-  Tile(const DepthwiseProblem& problem, const DepthwiseTensors& tensors, float* z, int64_t index)
-      : p(problem), x(tensors), z(z), channels(problem.channels) {
-    const int64_t across = (p.width + kTileColumns - 1) / kTileColumns;
-    const int64_t down = (p.height + kTileRows - 1) / kTileRows;
+  Tile(const DepthwiseProblem& problem, const DepthwiseTensors& tensors,
+       const DepthwiseScratch& memory, int64_t index)
+      : p(problem), x(tensors), memory(memory), channels(problem.channels) {
+    const int64_t across = round_up(p.width, kTileColumns) / kTileColumns;
+    const int64_t down = round_up(p.height, kTileRows) / kTileRows;
     image = index / across / down;
     top = index / across % down * kTileRows, left = index % across * kTileColumns;
-    rows = p.height - top < kTileRows ? p.height - top : kTileRows;
-    columns = p.width - left < kTileColumns ? p.width - left : kTileColumns;
+    rows = lesser(p.height - top, kTileRows), columns = lesser(p.width - left, kTileColumns);
   }
 
   void forward() {
-    convolve_input();
-    const float *weight = vector_row(1), *bias = vector_row(2);
-    each_pixel([&](int i, int j) {
-      const float* source = z_at(i, j);
-      const Moments m = moments(source);
-      T* out = static_cast<T*>(x.out) + offset(i, j);
-      for (int c = 0; c < channels; c += N) {
-        const Lanes normal = (load<N>(source + c) - m.mean) * m.rstd;
-        store<N>(out + c, normal * load<N>(weight + c) + load<N>(bias + c));
-      }
+    float* const z = memory.thread;
+    const int64_t pitch = memory.pitch;
+    each_vector(channels, [&](int c, int count) SIMD_LAMBDA {
+      stage(x.x, c, count);
+      const Lanes bias = read(x.bias + c, count);
+      convolve(c, false, x.x, x.normalised ? x.normalised : x.out,
+               [=](int i, int j, Lanes sum) SIMD_LAMBDA {
+                 write(z + (i * kTileColumns + j) * pitch + c, sum + bias);
+               });
     });
-  }
-
-  void backward_parameters() {
-    convolve_input();
-    const T* grad_out = static_cast<const T*>(x.out);
-    const float* weight = vector_row(1);
-    struct {
-      float rstd, mean, projection;
-    } stats[kTileRows][kTileColumns];
-    each_pixel([&](int i, int j) {  // Leaves z normalised.
-      float* values = z_at(i, j);
-      const Moments m = moments(values);
-      Lanes mean = {}, projection = {};
-      for (int c = 0; c < channels; c += N) {
-        const Lanes normal = (load<N>(values + c) - m.mean) * m.rstd;
-        const Lanes scaled = load<N>(grad_out + offset(i, j) + c) * load<N>(weight + c);
-        mean += scaled, projection += scaled * normal;
-        store<N>(values + c, normal);
-      }
-      stats[i][j] = {m.rstd, total(mean) / channels, total(projection) / channels};
-    });
-    for (int c = 0; c < channels; c += N) {
-      Block grad_z = {};
-      for (int i = 0; i < rows; ++i) {
-        Lanes sums[kVectorRows] = {};
-        for (int j = 0; j < columns; ++j) {
-          const auto& s = stats[i][j];
-          const Lanes dy = load<N>(grad_out + offset(i, j) + c), normal = load<N>(z_at(i, j) + c);
-          const Lanes dz = (dy * load<N>(weight + c) - s.mean - normal * s.projection) * s.rstd;
-          sums[0] += dz, sums[1] += dy * normal, sums[2] += dy;
-          grad_z[i][j] = dz;
-          if (x.grad_z) store<N>(static_cast<T*>(x.grad_z) + offset(i, j) + c, dz);
-        }
-        for (int v = 0; v < kVectorRows; ++v) add_gradient(side() * side() + v, c, sums[v]);
-      }
-      if (x.weight_grad) correlate(grad_z, c);
+    for (int i = 0; i < rows; ++i) {
+      const NormForward<float, T> row{.z = z + i * kTileColumns * pitch,
+                                      .z_pitch = pitch,
+                                      .gain = x.gain,
+                                      .shift = x.shift,
+                                      .normalised = row_of(x.normalised, i),
+                                      .rstd = x.rstd ? x.rstd + pixel(i, 0) : nullptr,
+                                      .out = row_of(x.out, i)};
+      normalise(row, columns, channels, p.eps);
     }
   }
 
-  void backward_input() {
-    const int last_tap = side() * side() - 1;
-    for (int c = 0; c < channels; c += N) {
-      stage(x.grad_z, c);
-      convolve(x.table + last_tap * channels + c, -channels, Lanes{}, [&](int i, int j, Lanes sum) {
-        store<N>(static_cast<T*>(x.grad_x) + offset(i, j) + c, sum);
-      });
-    }
+  void backward() {
+    T* const grad_x = row_of(x.grad_x, 0);
+    const T* const residual = row_of(x.residual, 0);
+    const int64_t row_step = p.width * channels, step = channels;
+    each_vector(channels, [&](int c, int count) SIMD_LAMBDA {
+      stage(x.grad_z, c, count);
+      if (grad_x) {
+        convolve(c, true, x.grad_z, x.grad_x, [=](int i, int j, Lanes sum) SIMD_LAMBDA {
+          const int64_t at = i * row_step + j * step + c;
+          write(grad_x + at, residual ? sum + read(residual + at, count) : sum, count);
+        });
+      }
+      if (x.grad_weight) correlate(c, count);
+    });
   }
 
  private:
   int side() const { return K ? K : p.kernel_size; }
-  const float* vector_row(int v) const { return x.table + (side() * side() + v) * channels; }
-  float* z_at(int i, int j) const { return z + (i * kTileColumns + j) * channels; }
-  int64_t offset(int i, int j) const {
-    return ((image * p.height + top + i) * p.width + left + j) * channels;
+  int64_t pixel(int i, int j) const { return (image * p.height + top + i) * p.width + left + j; }
+  T* row_of(const void* map, int i) const {
+    return map ? static_cast<T*>(const_cast<void*>(map)) + pixel(i, 0) * channels : nullptr;
   }
 
-  template <class Visit>
-  SIMD_INLINE void each_pixel(Visit visit) const {
-    for (int i = 0; i < rows; ++i) {
-      for (int j = 0; j < columns; ++j) visit(i, j);
+  // Asks for a share of row i of the next tile: the share that goes with this vector of channels.
+  SIMD_INLINE void fetch_ahead(const void* map, int i, int j, int c) const {
+    if (!map) return;
+    const int64_t start = pixel(i, j + kTileColumns) * channels + c * kTileColumns;
+    SIMD_UNROLL
+    for (unsigned byte = 0; byte < kLanes * kTileColumns * sizeof(T); byte += 64) {
+      __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(map) + start * sizeof(T) + byte), 0, 2);
     }
-  }
-
-  SIMD_INLINE Moments moments(const float* values) const {
-    Lanes sum = {}, squares = {};
-    for (int c = 0; c < channels; c += N) sum += load<N>(values + c);
-    const float mean = total(sum) / channels;
-    for (int c = 0; c < channels; c += N) {
-      const Lanes centred = load<N>(values + c) - mean;
-      squares += centred * centred;
-    }
-    return {mean, 1 / __builtin_sqrtf(total(squares) / channels + p.eps)};
   }
 
   // Fills `halo` with one vector of channels of a map.
-  void stage(const void* map, int c) {
-    const int reach = side() / 2, span = (columns + kRun - 1) / kRun * kRun + 2 * reach;
-    const int first = left < reach ? reach - left : 0;
-    const int last = p.width - left + reach < span ? p.width - left + reach : span;
-    for (int i = 0; i < rows + 2 * reach; ++i) {
-      const bool inside = uint64_t(top + i - reach) < uint64_t(p.height);
-      const int64_t start = offset(i - reach, -reach) + c;
-      for (int j = 0; j < span; ++j) {
-        halo[i][j] = inside && j >= first && j < last
-                         ? load<N>(static_cast<const T*>(map) + (start + j * channels))
-                         : Lanes{};
+  SIMD_INLINE void stage(const void* map, int c, int count) {
+    const int reach = side() / 2, span = round_up(columns, kRun) + 2 * reach;
+    const int first = left < reach ? reach - left : 0, last = lesser(p.width - left + reach, span);
+    const int64_t step = channels;
+    for (int i = 0, end = round_up(rows, kRowsAtOnce) + 2 * reach; i < end; ++i) {
+      Lanes* row = halo[i];
+      int j = 0;
+      if (uint64_t(top + i - reach) < uint64_t(p.height)) {
+        const T* source = static_cast<const T*>(map) + pixel(i - reach, first - reach) * step + c;
+        for (; j < first; ++j) row[j] = Lanes{};
+#pragma GCC unroll 4
+        for (; j < last; ++j) row[j] = read(source + (j - first) * step, count);
       }
+      for (; j < span; ++j) row[j] = Lanes{};
     }
   }
 
-  // Convolves `halo` with the taps that lie `step` floats apart, and gives each pixel to `emit`.
+  // Convolves `halo`, and gives each pixel to `emit`. Meanwhile it fetches for the next tile.
   template <class Emit>
-  SIMD_INLINE void convolve(const float* taps, int step, Lanes bias, Emit emit) const {
-    const int k = side();
-    for (int i = 0; i < rows; ++i) {
-      for (int j = 0; j < columns; j += kRun) {
-        Lanes sums[kRun] = {};
+  SIMD_INLINE void convolve(int c, bool mirrored, const void* source, const void* target,
+                            Emit emit) const {
+    const int k = side(), reach = k / 2, height = rows, width = columns;
+    const int64_t step = mirrored ? -memory.pitch : memory.pitch;
+    const float* taps = memory.taps + c + mirrored * (k * k - 1) * memory.pitch;
+    for (int i = 0; i < height; i += kRowsAtOnce) {
+      for (int row = i; row < i + kRowsAtOnce; ++row) {
+        fetch_ahead(source, row - reach, reach, c), fetch_ahead(target, row, 0, c);
+        if (row < 2 * reach) fetch_ahead(source, kTileRows + row - reach, reach, c);
+      }
+      for (int j = 0; j < width; j += kRun) {
+        Lanes sums[kRowsAtOnce][kRun];
+        SIMD_UNROLL
+        for (int r = 0; r < kRowsAtOnce * kRun; ++r) sums[r / kRun][r % kRun] = Lanes{};
+#pragma GCC unroll 1
         for (int a = 0; a < k; ++a) {
+          Lanes tap[kMaxSide];
           SIMD_UNROLL
-          for (int b = 0; b < k; ++b) {
-            const Lanes tap = load<N>(taps + (a * k + b) * step);
+          for (int b = 0; b < kMaxSide; ++b) tap[b] = b < k ? read(taps + (a * k + b) * step) : Lanes{};
+          SIMD_UNROLL
+          for (int column = 0; column < kRun + kMaxSide - 1; ++column) {
+            if (column >= kRun + k - 1) break;
             SIMD_UNROLL
-            for (int r = 0; r < kRun; ++r) sums[r] += tap * halo[i + a][j + r + b];
+            for (int row = 0; row < kRowsAtOnce; ++row) {
+              Lanes value = halo[i + row + a][j + column];
+              SIMD_IN_REGISTER(value);
+              SIMD_UNROLL
+              for (int b = 0; b < kMaxSide; ++b) {
+                if (b < k && unsigned(column - b) < kRun) sums[row][column - b] += tap[b] * value;
+              }
+            }
           }
         }
         SIMD_UNROLL
-        for (int r = 0; r < kRun; ++r) {
-          if (j + r < columns) emit(i, j + r, sums[r] + bias);
+        for (int r = 0; r < kRowsAtOnce * kRun; ++r) {
+          const int row = i + r / kRun, column = j + r % kRun;
+          if (row < height && column < width) emit(row, column, sums[r / kRun][r % kRun]);
         }
       }
     }
   }
 
-  void convolve_input() {
-    for (int c = 0; c < channels; c += N) {
-      stage(x.x, c);
-      convolve(x.table + c, channels, load<N>(vector_row(0) + c),
-               [&](int i, int j, Lanes sum) { store<N>(z_at(i, j) + c, sum); });
+  // Adds this tile's share of the taps' gradients. With x at the centre, they come mirrored.
+  SIMD_INLINE void correlate(int c, int count) const {
+    const int k = side(), width = round_up(columns, kRun);
+    Lanes centres[kTileRows][kTileColumns];
+    for (int i = 0; i < rows; ++i) {
+      const T* row = row_of(x.x, i) + c;
+      for (int j = 0; j < width; ++j) {
+        centres[i][j] = j < columns ? read(row + int64_t(j) * channels, count) : Lanes{};
+      }
     }
-  }
-
-  // Adds this tile's share of the taps' gradients.
-  void correlate(const Block& grad_z, int c) {
-    stage(x.x, c);
-    const int k = side();
     for (int a = 0; a < k; ++a) {
-      Lanes sums[kMaxSide] = {};
+      Lanes totals[kMaxSide] = {};
+      for (int i = a; i < kTileRows; i += k) {
+        fetch_ahead(x.x, i, 0, c), fetch_ahead(x.residual, i, 0, c);
+      }
       for (int i = 0; i < rows; ++i) {
-        Lanes row[kMaxSide] = {};  // A sum per row keeps rounding errors small.
-        for (int j = 0; j < columns; j += kRun) {
+        for (int j = 0; j < width; j += kRun) {
+          Lanes sums[kMaxSide] = {}, centre[kRun];  // Short sums keep rounding errors small.
           SIMD_UNROLL
-          for (int r = 0; r < kRun; ++r) {
+          for (int r = 0; r < kRun; ++r) centre[r] = centres[i][j + r];
+          SIMD_UNROLL
+          for (int column = 0; column < kRun + kMaxSide - 1; ++column) {
+            if (column >= kRun + k - 1) break;
+            Lanes value = halo[i + a][j + column];
+            SIMD_IN_REGISTER(value);
             SIMD_UNROLL
-            for (int b = 0; b < k; ++b) row[b] += grad_z[i][j + r] * halo[i + a][j + r + b];
+            for (int b = 0; b < kMaxSide; ++b) {
+              if (b >= k || unsigned(column - b) >= kRun) continue;
+              sums[b] = column == b ? centre[0] * value : sums[b] + centre[column - b] * value;
+            }
+          }
+          SIMD_UNROLL
+          for (int b = 0; b < kMaxSide; ++b) {
+            if (b < k) totals[b] += sums[b];
           }
         }
-        SIMD_UNROLL
-        for (int b = 0; b < k; ++b) sums[b] += row[b];
       }
-      for (int b = 0; b < k; ++b) add_gradient(a * k + b, c, sums[b]);
+      SIMD_UNROLL
+      for (int b = 0; b < kMaxSide; ++b) {
+        if (b >= k) break;
+        float* target = memory.part + (k * k - 1 - (a * k + b)) * memory.pitch + c;
+        write(target, read(target) + totals[b]);
+      }
     }
-  }
-
-  SIMD_INLINE void add_gradient(int row, int c, Lanes value) const {
-    float* target = x.partial + row * channels + c;
-    store<N>(target, load<N>(target) + value);
   }
 
   const DepthwiseProblem& p;
   const DepthwiseTensors& x;
-  float* const z;  // [kTileRows, kTileColumns, C]
+  const DepthwiseScratch& memory;
   const int channels;
   int64_t image, top, left;
   int rows, columns;  // Those inside the map.
   Lanes halo[kTileRows + kMaxSide - 1][kTileColumns + kMaxSide - 1];
 };
 
-template <int N, class T, int K>
-void run_range(DepthwisePass pass, const DepthwiseProblem& p, const DepthwiseTensors& x,
-               float* scratch, int64_t begin, int64_t end) {
+// LayerNorm needs no neighbours, so a range of tiles stands for as large a share of the pixels.
+template <class T>
+void norm_range(DepthwisePass pass, const DepthwiseProblem& p, const DepthwiseTensors& x,
+                const DepthwiseScratch& memory, int64_t begin, int64_t end) {
+  const int64_t share = round_up(p.pixels(), p.tiles()) / p.tiles();
+  const int64_t first = lesser(begin * share, p.pixels());
+  const int pixels = lesser(end * share, p.pixels()) - first;
+  auto from = [&](const void* map) {
+    return map ? static_cast<T*>(const_cast<void*>(map)) + first * p.channels : nullptr;
+  };
+  float* rstd = x.rstd ? x.rstd + first : nullptr;
+  if (pass == DepthwisePass::kForward) {
+    const NormForward<T, T> maps{.z = from(x.x),
+                                 .z_pitch = p.channels,
+                                 .gain = x.gain,
+                                 .shift = x.shift,
+                                 .normalised = from(x.normalised),
+                                 .rstd = rstd,
+                                 .out = from(x.out)};
+    return normalise(maps, pixels, p.channels, p.eps);
+  }
+  const NormBackward<T> maps{.grad_out = from(x.out),
+                             .normalised = from(x.normalised),
+                             .rstd = rstd,
+                             .gain = x.gain,
+                             .grad_z = from(x.grad_z),
+                             .sums = memory.part};
+  normalise_backward(maps, pixels, p.channels);
+}
+
+template <class T, int K>
+void tile_range(DepthwisePass pass, const DepthwiseProblem& p, const DepthwiseTensors& x,
+                const DepthwiseScratch& memory, int64_t begin, int64_t end) {
   for (int64_t index = begin; index < end; ++index) {
-    Tile<N, T, K> tile(p, x, scratch, index);
-    switch (pass) {
-      case DepthwisePass::kForward: tile.forward(); break;
-      case DepthwisePass::kBackwardParameters: tile.backward_parameters(); break;
-      case DepthwisePass::kBackwardInput: tile.backward_input(); break;
-    }
+    Tile<T, K> tile(p, x, memory, index);
+    pass == DepthwisePass::kForward ? tile.forward() : tile.backward();
   }
 }
 
-// The kernel with the widest vectors that divide the channels.
-template <int N, class T>
-DepthwiseKernel* choose(const DepthwiseProblem& p) {
-  if constexpr (N > 1) {
-    if (p.channels % N) return choose<N == 4 ? 1 : N / 2, T>(p);
-  }
-  return p.kernel_size == 7 ? run_range<N, T, 7> : run_range<N, T, 0>;
+template <class T>
+DepthwiseKernel* choose(const DepthwiseProblem& p, const DepthwiseTensors& x) {
+  if (!x.weight) return norm_range<T>;
+  return p.kernel_size == 7 ? tile_range<T, 7> : tile_range<T, 0>;
 }
 
 }  // namespace
 
 void SIMD_ENTRY(depthwise)(DepthwisePass pass, const DepthwiseProblem& p, const DepthwiseTensors& x,
-                           float* scratch, int64_t begin, int64_t end) {
+                           const DepthwiseScratch& memory, int64_t begin, int64_t end) {
   const bool wide = p.dtype == DType::kFloat32;
-  const auto kernel = wide ? choose<kMaxLanes, float>(p) : choose<kMaxLanes, BFloat16>(p);
-  kernel(pass, p, x, scratch, begin, end);
+  (wide ? choose<float>(p, x) : choose<BFloat16>(p, x))(pass, p, x, memory, begin, end);
 }
 
 }  // namespace hmstunet

@@ -1,7 +1,9 @@
-// What dynamic_conv/gpu.py calls.
+// What dynamic_conv/cpu.py and dynamic_conv/gpu.py call.
 
+#include "common/cpu.h"
 #include "common/entry.h"
 #include "dynamic_conv/dynamic_conv.h"
+#include "dynamic_conv/simd.h"
 
 namespace hmstunet {
 namespace {
@@ -22,6 +24,24 @@ DynamicConvProblem problem(const Fields& fields) {
           .in_gate = typed(fields, "in_gate"),
           .out_gate = typed(fields, "out_gate"),
           .out_dtype = fields["out_dtype"]};
+}
+
+ENTRY(dynamic_conv_cpu) {
+  FOR_THIS_CPU(mixing)({.batch = fields["batch"],
+                        .kernels = fields["kernels"],
+                        .rows = fields["rows"],
+                        .columns = fields["columns"],
+                        .threads = fields["threads"],
+                        .weight = fields["weight"],
+                        .kernel_gate = fields["kernel_gate"],
+                        .column_gate = fields["column_gate"],
+                        .row_gate = fields["row_gate"],
+                        .out = fields["out"],
+                        .grad_weight = fields["grad_weight"],
+                        .grad_kernel_gate = fields["grad_kernel_gate"],
+                        .grad_column_gate = fields["grad_column_gate"],
+                        .grad_row_gate = fields["grad_row_gate"]});
+  return 0;
 }
 
 ENTRY(dynamic_conv_workspace) { return dynamic_conv_workspace(problem(fields)); }

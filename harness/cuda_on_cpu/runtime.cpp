@@ -58,6 +58,8 @@ thread_local int current_device = 0;
 std::map<std::pair<int, const void*>, size_t> shared_allowed;
 int last_device = -1, opened_devices = 0;
 void* last_stream = nullptr;
+int64_t launches = 0;
+bool only_counting = false;
 
 void release([[maybe_unused]] void* token) {
 #ifdef EMULATE_UNDER_TSAN
@@ -184,7 +186,8 @@ cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel,
   if (shared > std::max(kDefaultShared, shared_allowed[{current_device, kernel}])) {
     return "shared memory over 48 KB needs cudaFuncSetAttribute on this device";
   }
-  last_device = current_device, last_stream = config.stream;
+  last_device = current_device, last_stream = config.stream, ++launches;
+  if (only_counting) return cudaSuccess;
 
 #ifdef EMULATE_UNDER_TSAN
   scheduler.tsan = __tsan_get_current_fiber();
@@ -223,4 +226,10 @@ extern "C" __attribute__((visibility("default"))) void emulator_state(int64_t* s
   state[0] = emulator::last_device;
   state[1] = reinterpret_cast<int64_t>(emulator::last_stream);
   state[2] = std::exchange(emulator::opened_devices, 0);
+}
+
+// For ctypes: the launches since the last call. From now on they run, or are only counted.
+extern "C" __attribute__((visibility("default"))) int emulator_launches(int only_counting) {
+  emulator::only_counting = only_counting;
+  return std::exchange(emulator::launches, 0);
 }

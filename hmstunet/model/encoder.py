@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from hmstunet_kernels import Backend
 
-from .convnext import make_lean
+from .convnext import fuse_blocks
 
 STRIDES = (8, 16, 32)
 
@@ -34,7 +34,7 @@ class Encoder(nn.Module):
     ) -> None:
         super().__init__()
         self.backbone = _create_backbone(name, pretrained, weights)
-        if not make_lean(self.backbone, backend, checkpointing) and checkpointing:
+        if not fuse_blocks(self.backbone, backend, checkpointing) and checkpointing:
             raise ValueError(f"checkpointing needs a ConvNeXt encoder, got {name!r}")
         native_widths = self.backbone.feature_info.channels()
         self.widths = [-(-width // multiple) * multiple for width in native_widths]

@@ -2,9 +2,9 @@
 
 from torch import Tensor, nn
 
-from hmstunet_kernels import Backend, DilatedAttention
+from hmstunet_kernels import Backend, DilatedAttention, backend_for
+from hmstunet_kernels.pointwise.op import pointwise
 
-from .pointwise import pointwise
 from .recompute import recompute
 
 HEADS = 12
@@ -34,10 +34,18 @@ class MSViT(nn.Module):
 
 
 class _LeanAttention(DilatedAttention):
-    """Does not save the attention's output, which one launch rebuilds from q, k and v."""
+    """On a GPU it does not save the attention's output, which one short launch rebuilds."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return recompute(self._attend_and_project, pointwise(x, self.qkv.weight, self.qkv.bias))
+        qkv = self._linear(self.qkv, x)
+        if backend_for("pointwise", self.backend, x.device) == "reference":
+            return recompute(self._attend_and_project, qkv)
+        # A Function cannot be stopped early as PyTorch's layers can, and would run twice.
+        return self._attend_and_project(qkv)
 
     def _attend_and_project(self, qkv: Tensor) -> Tensor:
-        return pointwise(self.attend(qkv), self.proj.weight, self.proj.bias)
+        return self._linear(self.proj, self.attend(qkv))
+
+    def _linear(self, layer: nn.Linear, x: Tensor) -> Tensor:
+        backend = backend_for("pointwise", self.backend, x.device)
+        return pointwise(x, layer.weight, layer.bias, backend=backend)

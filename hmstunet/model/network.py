@@ -13,6 +13,7 @@ from hmstunet_kernels import Backend
 from .dcab import DCAB
 from .decoder import DecoderFPN, DensityHead
 from .encoder import STRIDES, Encoder
+from .layers import use_our_layers
 from .msvit import HEADS, MSViT
 from .recompute import recompute
 
@@ -112,6 +113,7 @@ class HMSTUNet(nn.Module):
         self.stages = nn.ModuleList(stages)
         self.decoder = DecoderFPN([stage.out_channels for stage in stages], decoder_width)
         self.head = DensityHead(decoder_width)
+        use_our_layers(self, backend)
         self.to(memory_format=torch.channels_last)
 
     def forward(self, image: Tensor) -> Tensor:
@@ -120,7 +122,9 @@ class HMSTUNet(nn.Module):
         height, width = image.shape[2:]
         # The encoder's strides would drop the people in a partial last row or column.
         pad_y, pad_x = (_ceil_div(n, STRIDES[-1]) * STRIDES[-1] - n for n in (height, width))
-        image = F.pad(image, (0, pad_x, 0, pad_y)).contiguous(memory_format=torch.channels_last)
+        if torch.compiler.is_compiling() or pad_x or pad_y:  # A trace must serve every size.
+            image = F.pad(image, (0, pad_x, 0, pad_y))
+        image = image.contiguous(memory_format=torch.channels_last)
         features = [stage(x) for stage, x in zip(self.stages, self.encoder(image), strict=True)]
         density = self.head(self.decoder(features))
         return density[:, :, : _ceil_div(height, STRIDE), : _ceil_div(width, STRIDE)]

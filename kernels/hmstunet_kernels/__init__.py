@@ -1,8 +1,9 @@
-"""Fused kernels for dilated window attention, dynamic convolution and the transport loss."""
+"""Fused kernels for ConvNeXt, dilated window attention, dynamic convolution and transport."""
 
 from .attention.module import DilatedAttention
 from .attention.op import dilated_attention, dilated_attention_packed
 from .backend import Backend, BackendUnavailableError
+from .convnext_block.op import convnext_block
 from .depthwise.op import depthwise_conv_norm
 from .dynamic_conv.module import DynamicConv2d
 from .dynamic_conv.op import aggregate_kernels, dynamic_conv2d
@@ -20,6 +21,7 @@ __all__ = [
     "Tuning",
     "aggregate_kernels",
     "backend_for",
+    "convnext_block",
     "depthwise_conv_norm",
     "dilated_attention",
     "dilated_attention_packed",

@@ -9,6 +9,7 @@ from typing import Any, Literal, get_args
 import torch
 
 from . import choices, native
+from .checks import is_training
 from .declaration import REFERENCE, Inputs, Language, Op, Problem
 
 Backend = Literal["auto", "fused", "reference"]
@@ -51,9 +52,7 @@ def choose[Shape: tuple[Any, ...]](
     if dtype not in native.DTYPE_CODES:
         reason = reason or f"it takes float32, bfloat16 or float16, got {dtype}"
     if reason is None:
-        backward = torch.is_grad_enabled() and any(
-            x is not None and x.requires_grad for x in inputs
-        )
+        backward = is_training(inputs)
         if choices.is_recording():
             batch = [x if x is None else x.cpu() for x in inputs] if op.workload else None
             choices.record(Problem(op, shape, dtype, device, backward, batch))

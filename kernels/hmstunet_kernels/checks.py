@@ -79,9 +79,19 @@ def autocast_off(device: torch.device) -> contextlib.AbstractContextManager[obje
     return contextlib.nullcontext()
 
 
+def is_training(inputs: Sequence[Tensor | None]) -> bool:
+    """Whether a call on these inputs can be followed by a backward."""
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
+
+
 def widened(tensor: Tensor) -> Tensor:
     """`tensor` in float32, or as it is if it is wider."""
     return tensor if tensor.dtype == torch.float64 else tensor.float()
+
+
+def as_fp32(tensor: Tensor) -> Tensor:
+    """A parameter as the kernels read it: dense and in float32, which it usually is already."""
+    return dense(tensor.float())
 
 
 def dense(tensor: Tensor) -> Tensor:

@@ -80,8 +80,10 @@ def record(problem: Problem) -> None:
     _recordings[-1].setdefault(str(problem), problem)
 
 
-def run_reference(reference: Callable[..., Tensor], *inputs: Tensor | None) -> Tensor:
+def run_reference(
+    reference: Callable[..., Tensor], *inputs: Tensor | None, checkpointing: bool = False
+) -> Tensor:
     """While recording, a reference saves only its inputs, as the step may not fit otherwise."""
-    if is_recording() and torch.is_grad_enabled():
+    if (checkpointing or is_recording()) and torch.is_grad_enabled():
         return checkpoint(reference, *inputs, use_reentrant=False)
     return reference(*inputs)

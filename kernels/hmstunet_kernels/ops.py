@@ -9,12 +9,25 @@ from . import backend as backends
 from . import choices
 from .attention.declaration import ATTENTION
 from .backend import Backend
+from .convnext_block.declaration import CONVNEXT_BLOCK
 from .declaration import REFERENCE, Op
 from .depthwise.declaration import DEPTHWISE
 from .dynamic_conv.declaration import DYNAMIC_CONV
+from .gates.declaration import GATES
+from .layer_norm.declaration import LAYER_NORM
+from .pointwise.declaration import POINTWISE
 from .sinkhorn.declaration import SINKHORN
 
-_DECLARED: tuple[Op[Any], ...] = (ATTENTION, DYNAMIC_CONV, SINKHORN, DEPTHWISE)
+_DECLARED: tuple[Op[Any], ...] = (
+    ATTENTION,
+    DYNAMIC_CONV,
+    SINKHORN,
+    DEPTHWISE,
+    CONVNEXT_BLOCK,
+    LAYER_NORM,
+    POINTWISE,
+    GATES,
+)
 OPS = {op.name: op for op in _DECLARED}
 
 

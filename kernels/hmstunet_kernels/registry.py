@@ -75,6 +75,20 @@ def new_gradients(
     return [x.new_empty(x.shape) for x, need in zip(inputs, needs, strict=True) if need]
 
 
+def delivered(
+    grads: Sequence[Tensor | None], inputs: Sequence[Tensor | None], needs: Sequence[bool]
+) -> list[Tensor]:
+    """The gradients that are needed, each as `new_gradients` would have made it."""
+    wanted = []
+    for grad, x, need in zip(grads, inputs, needs, strict=True):
+        if need:
+            assert grad is not None and x is not None
+            whole = grad.untyped_storage().nbytes() == grad.nbytes  # Outputs may not share memory.
+            grad = grad.to(x.dtype, copy=not whole).contiguous()
+            wanted.append(grad.view(-1).view(x.shape))
+    return wanted
+
+
 def spread(grads: Sequence[Tensor], needs: Sequence[bool]) -> list[Tensor | None]:
     """One entry per input, with None where it needs no gradient."""
     unclaimed = iter(grads)

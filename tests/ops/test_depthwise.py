@@ -44,8 +44,8 @@ def test_several_tiles(target, dtype):
 
 
 def test_programs_that_take_several_blocks(gpu, monkeypatch):
-    monkeypatch.setattr("hmstunet_kernels.depthwise.gpu.WEIGHT_PROGRAMS", 2)
-    assert_accurate(fused, reference, *draw(gpu.device, 3, 5, 4, 16, k=3))
+    monkeypatch.setattr("hmstunet_kernels.depthwise.gpu.PROGRAMS", 2)
+    assert_accurate(fused, reference, *draw(gpu.device, 9, 17, 12, 16, k=3))
 
 
 @pytest.mark.parametrize("channels", [7, 12, 40, 96])

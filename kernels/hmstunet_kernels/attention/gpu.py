@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..triton_launch import Constants, launch
+from ..triton_launch import Constants, launch, power_of_two
 from .declaration import TILINGS
 from .kernels import attention_forward_kernel, attention_keys_kernel, attention_queries_kernel
 from .problem import Rows, Window
@@ -25,7 +25,7 @@ def _constants(
     warps: int,
 ) -> Constants:
     """All that the kernels are compiled for. The batch and the map's size are not in it."""
-    block_d = 1 << (d - 1).bit_length()
+    block_d = power_of_two(d)
     head_bytes = block_d * dtype.itemsize
     threads_per_head = max(head_bytes // 16, 1)
     # Enough heads to fill a 128-byte line of each pixel, and no more: the rest of the program
@@ -48,6 +48,7 @@ def _constants(
         HEADS_PER_BLOCK=heads_per_block,
         COLUMNS=32 * warps // (threads_per_head * heads_per_block),
         ROWS=rows,
+        WARPS=warps,
         **dict(zip(pitch_names, pitches, strict=False)),
     )
 
@@ -72,7 +73,7 @@ def _launcher(like: Tensor, window: Window, pitches: tuple[int, ...], forward: b
 
     def run(kernel: Any, *arguments: Any) -> None:
         sizes = (height, width, blocks)
-        launch(kernel, like.device, programs, warps, *arguments, *sizes, constants)
+        launch(kernel, like.device, programs, constants, *arguments, *sizes)
 
     return run
 

@@ -2,86 +2,90 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..checks import dense
-from ..triton_launch import Constants, launch
+from ..layer_norm import gpu as norm
+from ..triton_launch import PROGRAMS, Constants, launch, parts_for, power_of_two
 from . import kernels
-from .table import as_table
-
-WEIGHT_PROGRAMS = 528  # Four for each multiprocessor of an H100.
 
 
 @functools.cache
-def _constants(channels: int, size: int, whole_pixels: bool) -> Constants:
-    block_c = max(1 << (channels - 1).bit_length(), 8)
-    if whole_pixels:  # Four channels a thread: 128 bits of the fp32 parameters.
-        warps, rows, per_thread = 16, 8, 4
-    else:  # Two, because a thread holds K * K sums for each.
-        warps, rows, per_thread, block_c = 8, 4, 2, min(block_c, 32)
-    columns = 32 * warps * per_thread // block_c
+def _constants(
+    kind: str, channels: int, size: int, itemsize: int, mirrored: bool = False
+) -> Constants:
+    shared = {"CHANNELS": channels, "K": size, "MIRRORED": mirrored}
+    if kind == "banded":
+        return Constants(**shared, BLOCK_C=8, LINES=32, RUN=16, WARPS=8)
+    # Up to 128 bytes of a pixel, and 64 where that divides the channels and 128 does not.
+    lanes = 16 // itemsize
+    block_c = min(
+        max(power_of_two(channels), lanes), 4 * lanes if channels % (8 * lanes) else 8 * lanes
+    )
+    rows = 128 * lanes // block_c
     return Constants(
-        CHANNELS=channels,
-        K=size,
-        TAPS=size**2,
-        BLOCK_C=block_c,
-        COLUMNS=columns,
-        ROWS=rows,
-        WARPS=warps,
+        **shared, BLOCK_C=block_c, LINES=rows // 8 if kind == "taps" else rows, RUN=8, WARPS=4
     )
 
 
-class _Plan:
-    """How one kind of tile covers x."""
+def _blocks(x: Tensor, constants: Constants) -> tuple[int, int]:
+    """How many blocks cover the pixels, and how many the channels."""
+    (batch, height, width, channels), tile = x.shape, constants.values
+    down, across = -(-batch * height // tile["LINES"]), -(-width // tile["RUN"])
+    return down * across, -(-channels // tile["BLOCK_C"])
 
-    def __init__(self, x: Tensor, size: int, whole_pixels: bool = True) -> None:
-        batch, height, width, channels = x.shape
-        self.device = x.device
-        self.constants = _constants(channels, size, whole_pixels)
-        tile = self.constants.values
-        blocks = -(-width * -(-height // tile["ROWS"]) // tile["COLUMNS"])
-        self.sizes = (height, width, blocks)
-        self.all_blocks = batch * blocks
-        self.channel_blocks = -(-channels // tile["BLOCK_C"])
 
-    def run(self, kernel: Any, programs: int, *arguments: Any) -> None:
-        warps = self.constants.values["WARPS"]
-        launch(kernel, self.device, programs, warps, *arguments, *self.sizes, self.constants)
+def _sizes(x: Tensor) -> tuple[int, int, int]:
+    return x.shape[0] * x.shape[1], x.shape[1], x.shape[2]
+
+
+def convolve(x: Tensor, taps: Tensor, *, mirrored: bool = False, banded: bool = False) -> Tensor:
+    """`x` is dense, and `taps` is [K, K, C] in its dtype. Tensor cores take only 16-bit dtypes."""
+    kind = "banded" if banded and x.dtype != torch.float32 else "strips"
+    constants = _constants(kind, x.shape[3], len(taps), x.dtype.itemsize, mirrored)
+    kernel = (
+        kernels.depthwise_banded_kernel if kind == "banded" else kernels.depthwise_strips_kernel
+    )
+    pixel_blocks, channel_blocks = _blocks(x, constants)
+    out = x.new_empty(x.shape)
+    launch(kernel, x.device, pixel_blocks * channel_blocks, constants, x, taps, out, *_sizes(x))
+    return out
+
+
+def weight_gradient(grad_z: Tensor, x: Tensor, size: int) -> Tensor:
+    """[C, 1, K, K], in fp32."""
+    channels = x.shape[3]
+    constants = _constants("taps", channels, size, x.dtype.itemsize)
+    pixel_blocks, channel_blocks = _blocks(x, constants)
+    parts = parts_for(pixel_blocks, rows=8, most=PROGRAMS // channel_blocks)
+    partials = x.new_empty((parts, size, size, channels), dtype=torch.float32)
+    kernel = kernels.depthwise_taps_backward_kernel
+    launch(kernel, x.device, parts * channel_blocks, constants, x, grad_z, partials, *_sizes(x))
+    grad = partials.new_empty((channels, 1, size, size))
+    torch.sum(partials, 0, out=grad[:, 0].permute(1, 2, 0))
+    return grad
+
+
+def _taps(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    return weight[:, 0].permute(1, 2, 0).to(dtype, memory_format=torch.contiguous_format, copy=True)
 
 
 def forward(x: Tensor, parameters: Sequence[Tensor], out: Tensor, eps: float) -> None:
-    plan = _Plan(x, parameters[0].shape[3])
-    table = as_table(*parameters)
-    plan.run(kernels.depthwise_forward_kernel, plan.all_blocks, dense(x), table, out, eps)
+    weight, bias, gain, shift = parameters
+    norm.forward(convolve(dense(x), _taps(weight, x.dtype)), gain, shift, eps, bias=bias, out=out)
 
 
 def backward(
-    grad_out: Tensor,
-    x: Tensor,
-    parameters: Sequence[Tensor],
-    grads: Sequence[Tensor | None],
-    eps: float,
-) -> None:
-    """Fills `grads`, which are for x and then the parameters, wherever they are not None."""
-    grad_x, grad_weight, *grad_vectors = grads
-    size, channels = parameters[0].shape[3], x.shape[3]
-    x, table, plan = dense(x), as_table(*parameters), _Plan(x, size)
-    grad_z = torch.empty_like(x)
-    partials = table.new_empty((plan.all_blocks, 3, channels))
-    tensors = (x, table, dense(grad_out), grad_z, partials)
-    plan.run(kernels.depthwise_norm_backward_kernel, plan.all_blocks, *tensors, eps)
-    for grad, total in zip(grad_vectors, partials.sum(0), strict=True):
-        if grad is not None:
-            grad.copy_(total)
-    if grad_x is not None:
-        plan.run(kernels.depthwise_input_backward_kernel, plan.all_blocks, grad_z, table, grad_x)
-    if grad_weight is not None:
-        plan = _Plan(x, size, whole_pixels=False)
-        parts = min(plan.all_blocks, WEIGHT_PROGRAMS // plan.channel_blocks)
-        partials = table.new_empty((parts, size * size, channels))
-        arguments = (x, grad_z, partials, plan.all_blocks, parts)
-        plan.run(kernels.depthwise_weight_backward_kernel, parts * plan.channel_blocks, *arguments)
-        grad_weight.view(channels, -1).copy_(partials.sum(0).T)
+    grad_out: Tensor, x: Tensor, parameters: Sequence[Tensor], needs: Sequence[bool], eps: float
+) -> list[Tensor | None]:
+    """The gradients of x and the parameters, in any dtype. Those not needed may be None."""
+    weight, bias, gain, shift = parameters
+    x, taps = dense(x), _taps(weight, x.dtype)
+    normalised, rstd = torch.empty_like(x), x.new_empty(x.shape[:3], dtype=torch.float32)
+    grad_z = convolve(x, taps)  # It holds z until z has been normalised.
+    norm.forward(grad_z, gain, shift, eps, bias=bias, normalised=normalised, rstd=rstd)
+    sums = norm.backward(grad_out, normalised, rstd, gain, grad_z=grad_z)
+    grad_x = convolve(grad_z, taps, mirrored=True) if needs[0] else None
+    return [grad_x, weight_gradient(grad_z, x, len(taps)) if needs[1] else None, *sums]

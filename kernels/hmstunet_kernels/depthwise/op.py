@@ -17,7 +17,7 @@ from ..checks import (
 )
 from ..choices import run_reference
 from ..declaration import REFERENCE
-from ..registry import new_gradients, register, spread
+from ..registry import delivered, new_gradients, register, spread
 from .declaration import DEPTHWISE, Shape
 from .reference import depthwise_reference
 
@@ -39,12 +39,10 @@ def depthwise_forward(inputs: Sequence[Tensor], eps: float) -> Tensor:
 def depthwise_backward(
     grad_out: Tensor, inputs: Sequence[Tensor], needs: Sequence[bool], eps: float
 ) -> list[Tensor]:
-    grads = new_gradients(grad_out, inputs, needs)
     if not grad_out.numel():
-        return [grad.zero_() for grad in grads]
+        return [grad.zero_() for grad in new_gradients(grad_out, inputs, needs)]
     launcher = backends.launcher(__package__, grad_out.device)
-    launcher.backward(grad_out, inputs[0], inputs[1:], spread(grads, needs), eps)
-    return grads
+    return delivered(launcher.backward(grad_out, inputs[0], inputs[1:], needs, eps), inputs, needs)
 
 
 class DepthwiseConvNormFunction(torch.autograd.Function):
@@ -60,6 +58,20 @@ class DepthwiseConvNormFunction(torch.autograd.Function):
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         needs = ctx.needs_input_grad[1:]
         return None, *spread(depthwise_backward(grad_out, ctx.saved_tensors, needs, ctx.eps), needs)
+
+
+def check_depthwise(x: Tensor, parameters: dict[str, Tensor]) -> int:
+    """Check x, the weight and then the vectors, under their names. Returns the kernel's size."""
+    check_tensor("x", x, ("B", "H", "W", "C"))
+    channels, device = x.shape[3], x.device
+    (name, weight), *vectors = parameters.items()
+    check_tensor(name, weight, (channels, 1, "k", "k"), device)
+    size: int = weight.shape[3]
+    check_tensor(name, weight, (channels, 1, size, size))
+    check_window(f"the kernel size of {name}", size)
+    for name, vector in vectors:
+        check_tensor(name, vector, (channels,), device)
+    return size
 
 
 def depthwise_conv_norm(
@@ -87,14 +99,8 @@ def depthwise_conv_norm(
     Returns:
         [B, H, W, C], in the dtype of `x` or of autocast.
     """
-    check_tensor("x", x, ("B", "H", "W", "C"))
-    channels, device = x.shape[3], x.device
-    check_tensor("weight", weight, (channels, 1, "k", "k"), device)
-    size = weight.shape[3]
-    check_tensor("weight", weight, (channels, 1, size, size))
-    check_window("the kernel size of weight", size)
-    for name, vector in (("bias", bias), ("norm_weight", norm_weight), ("norm_bias", norm_bias)):
-        check_tensor(name, vector, (channels,), device)
+    named = {"weight": weight, "bias": bias, "norm_weight": norm_weight, "norm_bias": norm_bias}
+    size, channels, device = check_depthwise(x, named), x.shape[3], x.device
     check_real("eps", eps, above=0)
 
     parameters, dtype = (weight, bias, norm_weight, norm_bias), compute_dtype(x)

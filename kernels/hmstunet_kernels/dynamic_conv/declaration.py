@@ -1,6 +1,6 @@
-"""Dynamic convolution's kernel, limits and sample inputs.
+"""Dynamic convolution's kernels, limits and sample inputs.
 
-The kernel mixes each sample's weights. The convolution that follows is the library's.
+They mix each sample's weights. The convolution that follows is `pointwise`, or the library's.
 """
 
 from typing import Any, NamedTuple
@@ -53,7 +53,7 @@ def _in_model(images: Images) -> list[Shape]:
 
 DYNAMIC_CONV = Op(
     name="dynamic_conv",
-    kernels={"cuda": Kernels("CUDA", ("tiles",))},
+    kernels={"cuda": Kernels("CUDA", ("tiles",)), "cpu": Kernels("C++", ("simd",))},
     limit=_limit,
     call=_call,
     draw=_draw,

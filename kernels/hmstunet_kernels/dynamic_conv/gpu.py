@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .. import native
 from ..checks import dense
+from ..registry import new_gradients, spread
 
 GATES = ("kernel_gate", "spatial_gate", "in_gate", "out_gate")
 
@@ -20,8 +21,10 @@ def forward(weight: Tensor, gates: Gates, out: Tensor) -> None:
 
 
 def backward(
-    grad_out: Tensor, weight: Tensor, gates: Gates, grad_weight: Tensor | None, grad_gates: Gates
-) -> None:
+    grad_out: Tensor, weight: Tensor, gates: Gates, needs: Sequence[bool]
+) -> list[Tensor | None]:
+    """The gradients of the weight and the gates that are needed."""
+    grad_weight, *grad_gates = spread(new_gradients(grad_out, (weight, *gates), needs), needs)
     problem, workspace = _problem(weight, gates, grad_out), None
     if any(grad is not None for grad in grad_gates):
         size = native.call("dynamic_conv_workspace", **problem)
@@ -35,6 +38,7 @@ def backward(
         **{f"grad_{name}": grad for name, grad in zip(GATES, grad_gates, strict=True)},
         workspace=workspace,
     )
+    return [grad_weight, *grad_gates]
 
 
 def _problem(weight: Tensor, gates: Gates, out: Tensor) -> dict[str, Any]:

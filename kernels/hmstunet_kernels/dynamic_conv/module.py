@@ -1,12 +1,14 @@
 """Dynamic convolution as a layer, with the small network that computes its gates."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..backend import Backend, check_backend
 from ..checks import check_count, check_tensor, check_window
+from ..gates.op import gate_network
 from ..ops import backend_for
 from .op import dynamic_conv2d
 
@@ -49,25 +51,28 @@ class DynamicConv2d(nn.Module):
         # Three axes, because `Module.to(memory_format=channels_last)` fails on a 5-D parameter.
         self.weight = nn.Parameter(torch.empty(kernels, out_channels, in_channels * taps))
         nn.init.normal_(self.weight, std=math.sqrt(2 / (out_channels * taps)))
-        self._sigmoid_sizes = [taps if taps > 1 else 0, in_channels, out_channels]
+        self._gate_sizes = (kernels, *[taps] * (taps > 1), in_channels, out_channels)
         hidden = max(in_channels // 16, 16)
         self.gates = nn.Sequential(
             nn.Linear(in_channels, hidden, bias=False),
             nn.LayerNorm(hidden),
             nn.ReLU(),
-            nn.Linear(hidden, kernels + sum(self._sigmoid_sizes)),
+            nn.Linear(hidden, sum(self._gate_sizes)),
         )
 
     def operands(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor | None, Tensor, Tensor]:
         """The weight and the four gates for `x`, as `dynamic_conv2d` takes them."""
-        size = self.kernel_size
-        logits = self.gates(x.mean((2, 3)))
-        kernel_logits, other_logits = logits.split([self.kernels, sum(self._sigmoid_sizes)], 1)
-        spatial_gate, in_gate, out_gate = other_logits.sigmoid().split(self._sigmoid_sizes, 1)
+        size, sizes, batch = self.kernel_size, self._gate_sizes, x.shape[0]
+        squeeze, norm, _, expand = self.gates
+        weights: list[Any] = [squeeze.weight, norm.weight, norm.bias, expand.weight, expand.bias]
+        backend = backend_for("gates", self.backend, x.device)
+        joined = gate_network(x.mean((2, 3)), *weights, sizes=sizes, backend=backend)
+        parts = zip(joined.split([batch * n for n in sizes]), sizes, strict=True)
+        kernel_gate, *spatial, in_gate, out_gate = (gate.view(batch, n) for gate, n in parts)
         return (
             self.weight.unflatten(2, (self.in_channels, size, size)),
-            kernel_logits.softmax(1),
-            spatial_gate.unflatten(1, (size, size)) if size > 1 else None,
+            kernel_gate,
+            spatial[0].unflatten(1, (size, size)) if spatial else None,
             in_gate,
             out_gate,
         )

@@ -17,8 +17,9 @@ from ..checks import (
 )
 from ..choices import run_reference
 from ..declaration import REFERENCE
-from ..registry import new_gradients, register, spread
-from . import gpu
+from ..ops import backend_for
+from ..pointwise.op import pointwise
+from ..registry import delivered, new_gradients, register, spread
 from .declaration import DYNAMIC_CONV, Shape
 from .reference import aggregate_reference, convolve_per_sample
 
@@ -35,7 +36,7 @@ def dynamic_conv_forward(inputs: Sequence[Tensor | None], dtype: torch.dtype) ->
     assert weight is not None
     out = _new_output(inputs, dtype)
     if out.numel():
-        gpu.forward(weight, gates, out)
+        backends.launcher(__package__, out.device).forward(weight, gates, out)
     return out
 
 
@@ -45,12 +46,10 @@ def dynamic_conv_backward(
 ) -> list[Tensor]:
     weight, *gates = inputs
     assert weight is not None
-    grads = new_gradients(grad_out, inputs, needs)
     if not grad_out.numel():
-        return [grad.zero_() for grad in grads]
-    grad_weight, *grad_gates = spread(grads, needs)
-    gpu.backward(grad_out, weight, gates, grad_weight, grad_gates)
-    return grads
+        return [grad.zero_() for grad in new_gradients(grad_out, inputs, needs)]
+    launcher = backends.launcher(__package__, grad_out.device)
+    return delivered(launcher.backward(grad_out, weight, gates, needs), inputs, needs)
 
 
 class DynamicConvFunction(torch.autograd.Function):
@@ -152,6 +151,10 @@ def dynamic_conv2d(
     kernels = aggregate_kernels(
         weight, kernel_gate, spatial_gate, in_gate, out_gate, backend=backend
     )
+    if weight.shape[3] == stride == 1 and x.stride(1) == 1 and x.shape[1] > 1:  # Channels-last.
+        backend = backend_for("pointwise", backend, x.device)
+        rows = pointwise(x.permute(0, 2, 3, 1), kernels.flatten(2), backend=backend)
+        return rows.permute(0, 3, 1, 2)
     return convolve_per_sample(x, kernels, stride, dilation)
 
 

@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..pointwise.reference import pointwise_reference
+
 
 def aggregate_reference(
     weight: Tensor,
@@ -29,8 +31,7 @@ def convolve_per_sample(x: Tensor, kernels: Tensor, stride: int, dilation: int) 
             x = x[:, :, ::stride, ::stride]
         matrices = kernels.flatten(2)
         if channels_last:
-            rows = torch.bmm(x.permute(0, 2, 3, 1).flatten(1, 2), matrices.mT)
-            return rows.unflatten(1, x.shape[2:]).permute(0, 3, 1, 2)
+            return pointwise_reference(x.permute(0, 2, 3, 1), matrices, None).permute(0, 3, 1, 2)
         return torch.bmm(matrices, x.flatten(2)).unflatten(2, x.shape[2:])
 
     padding = dilation * (size // 2)
