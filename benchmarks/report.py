@@ -18,6 +18,7 @@ from benchmarks.results import ROOT, Row, read
 
 RESULTS = ROOT / "benchmarks" / "results"
 MACHINE_CODE = RESULTS / "compiler" / "machine-code.jsonl"
+STEP_COUNTS = RESULTS / "compiler" / "step-counts.json"
 PAGES = [ROOT / "README.md", ROOT / "docs" / "performance.md", ROOT / "docs" / "timings.md"]
 _SLOT = re.compile(r"(<!-- table: ([\w-]+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
@@ -29,6 +30,8 @@ def sections(rows: Sequence[Row]) -> dict[str, str]:
         "summary": "\n\n".join(filter(None, [tables.summary(rows), tables.step_summary(rows)])),
         "step": tables.model_table(rows, "step"),
         "parts": tables.parts_table(rows),
+        "share": tables.share_table(rows),
+        "shipped": tables.shipped_table(rows),
         "memory": tables.memory_table(rows),
         "curve": tables.curve_table(rows),
         "inference": tables.model_table(rows, "inference"),
@@ -55,6 +58,7 @@ def updated_pages() -> dict[Path, str]:
         slots["summary"].append("**GPU kernels: not yet measured on a GPU.**")
     compiled = [json.loads(line) for line in MACHINE_CODE.read_text().splitlines()]
     slots["machine-code"] = [tables.machine_code_table(compiled[1:])]
+    slots["step-counts"] = [tables.step_counts_table(json.loads(STEP_COUNTS.read_text()))]
 
     def fill(slot: re.Match[str]) -> str:
         return slot[1] + "\n\n".join(slots[slot[2]]) + "\n" + slot[3]

@@ -15,8 +15,10 @@ NAMES = {
     "reference": "Reference",
     "compiled": "torch.compile",
     "flex": "FlexAttention",
+    "onnxruntime": "onnxruntime",
 }
 OPS = {
+    "convnext_block": "ConvNeXt block",
     "attention": "Attention",
     "sinkhorn": "Sinkhorn",
     "loss": "Whole loss",
@@ -208,6 +210,26 @@ def parts_table(rows: Sequence[Row]) -> str:
     return table(["Part", "Ours, ms", "Published form, ms", "Ours is"], lines)
 
 
+def share_table(rows: Sequence[Row]) -> str:
+    lines = []
+    for row in rows:
+        if row["op"] == "share":
+            low, median, high = (f"{share:.0%}" for share in row["shares"])
+            work = "training" if row["passes"] == "both" else "counting"
+            name = row["input"].replace(", ", f", {work}, ")
+            lines.append([name, f"{median} ({low[:-1]}-{high[:-1]})", row["gflops"]])
+    return table(["Network", "Share of the best matrix-product rate", "That rate, GFLOP/s"], lines)
+
+
+def shipped_table(rows: Sequence[Row]) -> str:
+    lines = [
+        [_label(row), figure(1e3 * row["ours_seconds"]), _milliseconds(row), _ratios(row)]
+        for row in rows
+        if row["op"] == "shipped" and "ratios" in row
+    ]
+    return table(["The shipped network", "Ours, ms", "onnxruntime, ms", "Ours is"], lines)
+
+
 def memory_table(rows: Sequence[Row]) -> str:
     saved = {row["rival"]: row["saved_bytes"] for row in rows if row["op"] == "saved"}
     sides = {row["rival"]: row["side"] for row in rows if row["op"] == "largest_crop"}
@@ -283,6 +305,7 @@ def for_the_terminal(rows: Sequence[Row]) -> str:
             )
         widths = [max(map(len, column)) + 2 for column in zip(*lines, strict=True)]
         parts += ["".join(map(str.ljust, line, widths)).rstrip() for line in lines] + [""]
+    parts += [text + "\n" for text in (share_table(rows), shipped_table(rows)) if text]
     if "incomplete" in "".join(parts):
         parts.append("incomplete: torch.compile was not timed. `--shapes large` includes it.")
     return "\n".join(parts)

@@ -70,7 +70,7 @@ def _run(case, batch, height, width):
 
 def _describe(case, driver):
     builds = defaultdict(list)  # By kernel, and by its turn among that kernel's launches in a call.
-    for size in MAPS:
+    for size in MAPS if "height" in OPS[case["op"]].small[0]._fields else MAPS[:3]:
         driver.launches.clear()
         with cpu_as_gpu():
             _run(case, *size)

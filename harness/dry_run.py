@@ -43,10 +43,16 @@ class DryRun(TorchDispatchMode):
                 shapes = operator.overloadpacket(*on_meta[:-1]).to(on_meta[-1])
             else:
                 shapes = operator(*on_meta, **kwargs | device)
+            if name.startswith("convolution") and args[0].stride(1) == 1:
+                shapes = tree_map_only(torch.Tensor, _channels_last, shapes)  # As cuDNN gives them.
             result = tree_map_only(torch.Tensor, _on("cpu"), shapes)
             self.allocated(result)
         self.observe(operator, args, kwargs, result)
         return result
+
+
+def _channels_last(x):
+    return x.contiguous(memory_format=torch.channels_last) if x.dim() == 4 else x
 
 
 def _on(device):

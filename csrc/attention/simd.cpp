@@ -39,8 +39,10 @@ template <int N, class T, int K, int D>
 class Run {
   static constexpr int kMaxSide = K ? K : kMaxKernelSize;
   static constexpr int kMaxTaps = kMaxSide * kMaxSide;
-  // Pixels whose dot products with all the taps are summed in registers.
-  static constexpr int kBlock = N == 1 ? 1 : 2;
+  // The pixels and the taps whose dot products are summed in registers at once. With 16 registers,
+  // that is a row of the window.
+  static constexpr bool kByRows = K == 3 && N >= 4 && kMaxLanes < 16;
+  static constexpr int kBlock = N == 1 ? 1 : kByRows ? 4 : 2;
   using Lanes = Floats<N>;
   using Mask = Vector<int32_t, N>;
   using Pointers = const T* [N];
@@ -153,20 +155,26 @@ class Run {
     Lanes blocks[kMaxTaps][N / kBlock];
 #pragma GCC unroll 1
     for (int block = 0; block < N / kBlock; ++block) {
-      Lanes products[kMaxTaps][kBlock];
-      SIMD_UNROLL
-      for (int j = 0; j < kBlock; ++j) {
-        const int i = block * kBlock + j;
-        next_a(i, 0), next_b(i, 0);
-        const Lanes start = load<N>(a[i] + begin);
-        for (int t = 0; t < taps(); ++t) products[t][j] = start * load<N>(b[t][i] + begin);
-        for (int64_t c = N; c < size; c += N) {
-          next_a(i, c), next_b(i, c);
-          const Lanes own = load<N>(a[i] + begin + c);
-          for (int t = 0; t < taps(); ++t) products[t][j] += own * load<N>(b[t][i] + begin + c);
+      const int count = kByRows ? K : taps();
+      for (int row = 0; row < (kByRows ? K : 1); ++row) {
+        const Pointers* tap = b + row * count;
+        Lanes products[kMaxTaps][kBlock];
+        SIMD_UNROLL
+        for (int j = 0; j < kBlock; ++j) {
+          const int i = block * kBlock + j;
+          if (row == 0) next_a(i, 0), next_b(i, 0);
+          const Lanes start = load<N>(a[i] + begin);
+          for (int t = 0; t < count; ++t) products[t][j] = start * load<N>(tap[t][i] + begin);
+          for (int64_t c = N; c < size; c += N) {
+            if (row == 0) next_a(i, c), next_b(i, c);
+            const Lanes own = load<N>(a[i] + begin + c);
+            for (int t = 0; t < count; ++t) products[t][j] += own * load<N>(tap[t][i] + begin + c);
+          }
+        }
+        for (int t = 0; t < count; ++t) {
+          blocks[row * count + t][block] = lane_sums<N, kBlock>(products[t]);
         }
       }
-      for (int t = 0; t < taps(); ++t) blocks[t][block] = lane_sums<N, kBlock>(products[t]);
     }
     for (int t = 0; t < taps(); ++t) sums[t] = lane_sums<N, N / kBlock, kBlock>(blocks[t]);
   }

@@ -116,7 +116,7 @@ class Backward {
     const Panels grad_input = Panels::packed(memory + 2 * size, channels);
     const Panels band = Panels::packed(memory + 3 * size, kHiddenBand);
     const Panels rebuilt = Panels::packed(band.data + chunk_size * kHiddenBand, kHiddenBand);
-    const bool shares = group_size;
+    const bool shares = group_size, tanh_form = p.tanh_form;
     const Group group = shares ? group_at(place) : Group{};
     float* const sums = step_sums + place / kPixelStep * sums_size;
     float factors[kMostChunkPixels];
@@ -168,7 +168,7 @@ class Backward {
           const float bias = p.fc1_bias[hidden + top + r];
           const int64_t shared = int64_t(hidden + top + r) * kGroupPitch + left;
           for (int i = 0; i < columns; i += kLanes) {
-            const Gelu active = gelu_and_slope(read(source + r * kPanel + i) + bias);
+            const Gelu active = gelu(read(source + r * kPanel + i) + bias, tanh_form);
             const Lanes grad = read(grads + r * kPanel + i) * active.slope;
             write(grads + r * kPanel + i, grad);
             if (!shares) continue;

@@ -14,6 +14,7 @@ struct BlockProblem {
   int64_t pixels, pixels_per_image;
   int channels, hidden;
   int threads;
+  bool tanh_form;  // Of GELU.
 
   const float* normalised;  // [pixels, channels]
   const float *gain, *shift;

@@ -13,6 +13,7 @@ BlockProblem problem(const Fields& fields) {
           .channels = fields["channels"],
           .hidden = fields["hidden"],
           .threads = fields["threads"],
+          .tanh_form = fields["tanh_form"],
           .normalised = fields["normalised"],
           .gain = fields["gain"],
           .shift = fields["shift"],

@@ -32,7 +32,7 @@ void forward(const Chunk chunk, const BlockForward x, float* memory) {
       for (int r = 0; r < rows; ++r) {
         const float bias = p.fc1_bias[hidden + top + r];
         for (int i = r * kPanel; i < r * kPanel + columns; i += kLanes) {
-          write(active + i, gelu(read(source + i) + bias));
+          write(active + i, gelu(read(source + i) + bias, p.tanh_form).value);
         }
       }
     });

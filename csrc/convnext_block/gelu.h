@@ -1,4 +1,4 @@
-// The exact GELU, to within fp32's rounding.
+// GELU, exact to within fp32's rounding, or in its tanh form.
 #pragma once
 
 #include "common/lanes.h"
@@ -17,16 +17,22 @@ SIMD_INLINE Lanes normal_cdf(Lanes z) {
   return z * (p / q) + 0.5f;
 }
 
-SIMD_INLINE Lanes gelu(Lanes x) {
-  const Lanes floored = at_least(-kGeluRange, x);
-  return floored * normal_cdf(at_most(kGeluRange, floored));
-}
-
 struct Gelu {
   Lanes value, slope;
 };
 
-SIMD_INLINE Gelu gelu_and_slope(Lanes x) {
+// x * sigmoid(2u), where u = sqrt(2 / pi) * (x + 0.044715 x^3).
+SIMD_INLINE Gelu tanh_gelu(Lanes x) {
+  const Lanes z = at_most(10.f, at_least(-10.f, x)), s = z * z;
+  const Lanes twice_u = z * (1.59576912f + 0.0713548163f * s);
+  const Lanes small = exp_negative<kLanes>(z < 0 ? twice_u : -twice_u), large = 1.f / (1.f + small);
+  const Lanes sigmoid = z < 0 ? small * large : large;
+  return {x * sigmoid, sigmoid + z * small * large * large * (1.59576912f + 0.214064449f * s)};
+}
+
+// A caller that ignores the slope does not compute it.
+SIMD_INLINE Gelu gelu(Lanes x, bool tanh_form) {
+  if (tanh_form) return tanh_gelu(x);
   const Lanes floored = at_least(-kGeluRange, x), cdf = normal_cdf(at_most(kGeluRange, floored));
   const Lanes density = exp_negative<kLanes>(-0.5f * x * x);
   return {floored * cdf, cdf + 0.39894228f * x * density};

@@ -41,7 +41,7 @@ void depthwise_cpu(DepthwisePass pass, const DepthwiseProblem& p, const Depthwis
       }
     }
     float* const own = sums + parts * part_size + omp_get_thread_num() * thread_size;
-#pragma omp for schedule(static)
+#pragma omp for schedule(guided)
     for (int part = 0; part < parts; ++part) {
       const DepthwiseScratch memory{sums + part * part_size, own, taps, pitch};
       std::fill_n(memory.part, part_size, 0.f);

@@ -18,12 +18,13 @@ from hmstunet.data.images import ImageSource, Pixels, Resize, Size, open_image, 
 from hmstunet.data.loader import Normalize
 from hmstunet.devices import pick_device
 from hmstunet.errors import InputError
+from hmstunet.inference.replay import Replayed
 from hmstunet.model import STRIDE
 from hmstunet_kernels import Backend
 from hmstunet_kernels.accuracy import true_fp32
 
 # Pixels in one batch of tiles. They are fixed, so that a count does not depend on free memory.
-_CPU_BATCH_PIXELS = 1 << 18
+_CPU_BATCH_PIXELS = 1 << 19
 _GPU_BATCH_PIXELS = 1 << 22
 
 
@@ -63,6 +64,7 @@ class CrowdCounter:
         self.resize, self.history = resize or Resize(), history or History()
         self.device = next(model.parameters()).device
         self.normalize = Normalize(self.device)
+        self._replayed: Replayed | None = None
 
     @classmethod
     def load(
@@ -76,12 +78,15 @@ class CrowdCounter:
         """A checkpoint's model, with the tile size and the resizing that it was trained for."""
         device = pick_device(device)
         model, header = load_model(path, backend)
-        return cls(
+        counter = cls(
             model.to(device).eval(),
             tile=header.tile if tile is None else tile,
             resize=header.resize,
             history=header.history,
         )
+        if device.type == "cuda" and backend != "reference":
+            counter._replayed = Replayed(counter.model)
+        return counter
 
     def __call__(self, photo: ImageSource) -> Prediction:
         """Count a file, a PIL image, or a uint8 RGB array [H, W, 3]."""
@@ -112,11 +117,13 @@ class CrowdCounter:
         budget = _CPU_BATCH_PIXELS if self.device.type == "cpu" else _GPU_BATCH_PIXELS
         batch_size = max(budget // (height * width * STRIDE**2), 1)
 
+        replayed = self._replayed
+        network = replayed if replayed and replayed.model is self.model else self.model
         density = torch.empty(rows, columns, device=self.device)
         for batch in batched(corners, batch_size):
             # The last tiles step back inside the photo, and give only the cells still missing.
             origins = [(min(y, rows - height), min(x, columns - width)) for y, x in batch]
-            maps = self.model(self._tiles(pixels, origins, height, width))[:, 0]
+            maps = network(self._tiles(pixels, origins, height, width))[:, 0]
             for (y, x), (top, left), cells in zip(batch, origins, maps, strict=True):
                 density[y : top + height, x : left + width] = cells[y - top :, x - left :]
         return density.cpu().numpy()

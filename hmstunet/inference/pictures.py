@@ -67,7 +67,7 @@ def check_plot_path(path: Path) -> None:
 def plot_scores(path: Path, true: ArrayLike, predicted: ArrayLike, title: str) -> None:
     """Predicted against true counts."""
     figure, axes = _figure((5.5, 5.5), title, "true count", "predicted count")
-    limit = 1.05 * max(float(np.max(true)), float(np.max(predicted)), 1)
+    limit = 1.05 * float(np.append(np.append(true, predicted), 1).max())
     axes.plot([0, limit], [0, limit], color="grey", linewidth=1)
     axes.scatter(true, predicted, s=14, alpha=0.7)
     axes.set(xlim=(0, limit), ylim=(0, limit), aspect="equal")

@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from timm.layers import GELU, Mlp
+from timm.layers import GELU, GELUTanh, Mlp
 from timm.models.convnext import ConvNeXtBlock
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from hmstunet_kernels import Backend, backend_for
 from hmstunet_kernels.convnext_block.op import Stream, advance
@@ -20,6 +21,8 @@ class FusedBlock(nn.Module):
         self.conv_dw = block.conv_dw
         self.norm = block.norm
         self.mlp = block.mlp
+        act = block.mlp.act
+        self.approximate = "tanh" if type(act) is GELUTanh else getattr(act, "approximate", "none")
         self.backend = backend
         self.checkpointing = checkpointing
 
@@ -28,8 +31,7 @@ class FusedBlock(nn.Module):
         return (
             type(block) is ConvNeXtBlock
             and type(block.mlp) is Mlp  # ConvNeXt V2 has a normalisation inside.
-            and type(block.mlp.act) in (nn.GELU, GELU)
-            and getattr(block.mlp.act, "approximate", "none") == "none"
+            and type(block.mlp.act) in (nn.GELU, GELU, GELUTanh)
             and isinstance(block.norm, nn.LayerNorm)
             and isinstance(block.shortcut, nn.Identity)
             and isinstance(block.drop_path, nn.Identity)
@@ -55,6 +57,7 @@ class FusedBlock(nn.Module):
         )
         backend = backend_for("convnext_block", self.backend, stream.x.device)
         options: dict[str, Any] = {"eps": norm.eps, "checkpointing": self.checkpointing}
+        options["approximate"] = self.approximate
         return advance(stream, weights, None, hand_on=hand_on, backend=backend, **options)
 
 
@@ -69,6 +72,13 @@ class FusedStage(nn.Sequential):
         return stream.x.permute(0, 3, 1, 2)
 
 
+class _RecomputedBlock(ConvNeXtBlock):
+    """A block that `convnext_block` cannot take, with checkpointing."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return checkpoint(super().forward, x, use_reentrant=False)
+
+
 def fuse_blocks(module: nn.Module, backend: Backend, checkpointing: bool) -> bool:
     """Replace the ConvNeXt blocks under `module`, and say whether there were any."""
     found = False
@@ -76,6 +86,8 @@ def fuse_blocks(module: nn.Module, backend: Backend, checkpointing: bool) -> boo
         if FusedBlock.can_replace(child):
             setattr(module, name, FusedBlock(child, backend, checkpointing))
             found = True
+        elif type(child) is ConvNeXtBlock and checkpointing:
+            child.__class__, found = _RecomputedBlock, True
         elif fuse_blocks(child, backend, checkpointing):
             found = True
             if type(child) is nn.Sequential and all(isinstance(x, FusedBlock) for x in child):

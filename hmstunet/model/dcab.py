@@ -4,6 +4,8 @@ from torch import Tensor, nn
 
 from hmstunet_kernels import Backend, DynamicConv2d
 
+from .layers import relu_then_norm
+
 
 class MDCA(nn.Module):
     """Eq. 8, then ReLU and BatchNorm."""
@@ -16,7 +18,7 @@ class MDCA(nn.Module):
         self.norm = nn.BatchNorm2d(out_channels)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.norm(self.conv(x).relu())
+        return relu_then_norm(self.conv(x), self.norm, self.conv.backend)
 
 
 class DCAB(nn.Module):

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from hmstunet_kernels import Backend, backend_for
 from hmstunet_kernels.layer_norm.op import layer_norm
 from hmstunet_kernels.pointwise.op import pointwise
+from hmstunet_kernels.relu_norm.op import relu_batch_norm
 
 
 class MapNorm(LayerNorm2d):
@@ -43,6 +44,20 @@ class PatchConv(nn.Conv2d):
             patches = patches.transpose(2, 3).flatten(3)
         weight = self.weight.permute(0, 2, 3, 1).flatten(1)  # A view, as it is channels-last.
         return pointwise(patches, weight, self.bias, backend=backend).permute(0, 3, 1, 2)
+
+
+def relu_then_norm(x: Tensor, norm: nn.BatchNorm2d, backend: Backend) -> Tensor:
+    """`norm(x.relu())`. The kernel is for a plain BatchNorm that takes the batch's statistics."""
+    backend = backend_for("relu_norm", backend, x.device)
+    mean, variance, momentum = norm.running_mean, norm.running_var, norm.momentum
+    fusable = backend != "reference" and type(norm) is nn.BatchNorm2d and norm.training
+    if not fusable or mean is None or variance is None or momentum is None:
+        return norm(x.relu())
+    if norm.num_batches_tracked is not None:
+        norm.num_batches_tracked.add_(1)
+    rows, options = x.permute(0, 2, 3, 1), {"momentum": momentum, "eps": norm.eps}
+    y = relu_batch_norm(rows, norm.weight, norm.bias, (mean, variance), **options, backend=backend)
+    return y.permute(0, 3, 1, 2)
 
 
 def use_our_layers(model: nn.Module, backend: Backend) -> None:

@@ -5,8 +5,6 @@ from torch import Tensor, nn
 from hmstunet_kernels import Backend, DilatedAttention, backend_for
 from hmstunet_kernels.pointwise.op import pointwise
 
-from .recompute import recompute
-
 HEADS = 12
 DILATIONS = (1, 2, 3)
 DEPTH = 2
@@ -19,7 +17,7 @@ class MSViT(nn.Module):
         super().__init__()
         self.layers = nn.Sequential(
             *(
-                _LeanAttention(channels, HEADS, dilations=DILATIONS, backend=backend)
+                _Attention(channels, HEADS, dilations=DILATIONS, backend=backend)
                 for _ in range(DEPTH)
             )
         )
@@ -33,18 +31,11 @@ class MSViT(nn.Module):
         return self.reduce(self.layers(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2))
 
 
-class _LeanAttention(DilatedAttention):
-    """On a GPU it does not save the attention's output, which one short launch rebuilds."""
+class _Attention(DilatedAttention):
+    """With its linear layers on our kernel."""
 
     def forward(self, x: Tensor) -> Tensor:
-        qkv = self._linear(self.qkv, x)
-        if backend_for("pointwise", self.backend, x.device) == "reference":
-            return recompute(self._attend_and_project, qkv)
-        # A Function cannot be stopped early as PyTorch's layers can, and would run twice.
-        return self._attend_and_project(qkv)
-
-    def _attend_and_project(self, qkv: Tensor) -> Tensor:
-        return self._linear(self.proj, self.attend(qkv))
+        return self._linear(self.proj, self.attend(self._linear(self.qkv, x)))
 
     def _linear(self, layer: nn.Linear, x: Tensor) -> Tensor:
         backend = backend_for("pointwise", self.backend, x.device)

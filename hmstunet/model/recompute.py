@@ -1,29 +1,25 @@
-"""Trading a little arithmetic for memory: run a function again instead of saving its insides."""
+"""Trading a little arithmetic for memory: run a module again instead of saving its insides."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 
-def recompute(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """`function(x)`, saving only `x` for the backward. The function must draw no random numbers.
-
-    The second run stops once the last saved tensor is rebuilt, and a matmul saves its inputs
-    before it runs. So a function that ends in a linear layer never repeats that layer.
-    """
+def recompute(module: nn.Module, x: Tensor) -> Tensor:
+    """`module(x)`, saving only `x` for the backward. The module must draw no random numbers."""
     if not torch.is_grad_enabled():
-        return function(x)
-    if torch.compiler.is_compiling() or not isinstance(function, nn.Module):
-        return checkpoint(function, x, use_reentrant=False, preserve_rng_state=False)
+        return module(x)
+    if torch.compiler.is_compiling():
+        return checkpoint(module, x, use_reentrant=False, preserve_rng_state=False)
     return checkpoint(
-        function,
+        module,
         x,
         use_reentrant=False,
         preserve_rng_state=False,
-        context_fn=lambda: (contextlib.nullcontext(), _FrozenStatistics(function)),
+        context_fn=lambda: (contextlib.nullcontext(), _FrozenStatistics(module)),
     )
 
 

@@ -29,14 +29,16 @@ def extension() -> ModuleType:
 
 def call(entry: str, **fields: Any) -> int:
     """Call an entry point of csrc/*/entries.cpp. A tensor crosses as its address, and None as 0."""
+    plain = dict(fields)  # `fields` keeps every tensor alive until the call returns.
     for name, value in fields.items():
-        if isinstance(value, torch.dtype):
-            fields[name] = DTYPE_CODES[value]
-    # `fields` keeps every tensor alive until the call returns.
-    plain = {
-        name: value.data_ptr() if isinstance(value, Tensor) else 0 if value is None else value
-        for name, value in fields.items()
-    }
+        if type(value) is int:
+            continue
+        if isinstance(value, Tensor):
+            plain[name] = value.data_ptr()
+        elif value is None:
+            plain[name] = 0
+        elif type(value) is torch.dtype:
+            plain[name] = DTYPE_CODES[value]
     return int(getattr(extension(), entry)(**plain))
 
 

@@ -16,6 +16,7 @@ from .dynamic_conv.declaration import DYNAMIC_CONV
 from .gates.declaration import GATES
 from .layer_norm.declaration import LAYER_NORM
 from .pointwise.declaration import POINTWISE
+from .relu_norm.declaration import RELU_NORM
 from .sinkhorn.declaration import SINKHORN
 
 _DECLARED: tuple[Op[Any], ...] = (
@@ -27,6 +28,7 @@ _DECLARED: tuple[Op[Any], ...] = (
     LAYER_NORM,
     POINTWISE,
     GATES,
+    RELU_NORM,
 )
 OPS = {op.name: op for op in _DECLARED}
 

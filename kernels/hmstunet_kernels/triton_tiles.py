@@ -54,6 +54,17 @@ def store_column_sums(ptr, row, columns, values, WIDTH: tl.constexpr):
 
 
 @triton.jit
+def add_parts(ptr, parts, columns, WIDTH: tl.constexpr):
+    """Some columns of the sum of [parts, WIDTH]."""
+    sums = tl.zeros((64, columns.shape[0]), tl.float32)
+    for top in range(0, parts, 64):
+        sums += load_floats(
+            ptr, Tile(top + tl.arange(0, 64)[:, None], columns[None, :], parts), WIDTH
+        )
+    return tl.sum(sums, 0)
+
+
+@triton.jit
 def product(a, b, total):
     """total + a @ b. Left to itself, Triton would round fp32 operands to TF32."""
     return tl.dot(a, b, total, input_precision="ieee")

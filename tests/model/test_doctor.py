@@ -23,7 +23,7 @@ def test_a_sound_install(report):
     assert code == 0 and list(ops) == list(OPS)
     assert ops["attention"]["float32"]["error"] < 1e-5 < ops["attention"]["bfloat16"]["error"]
     assert ops["attention"]["float32"]["seconds"].keys() == {"simd", "reference"}
-    assert ops["dynamic_conv"]["bfloat16"]["reason"] == "it has no cpu kernel"
+    assert ops["gates"]["bfloat16"]["reason"] == "it has no cpu kernel"
 
 
 def test_a_kernel_that_is_wrong_only_in_bf16(report, monkeypatch):

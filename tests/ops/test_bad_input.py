@@ -26,6 +26,15 @@ GOOD = {
         "points": ones(5, 2),
         "offsets": torch.tensor([0, 2, 5]),
     },
+    "convnext_block": {
+        "x": ones(1, 4, 4, 8),
+        "conv_weight": ones(8, 1, 7, 7),
+        **dict.fromkeys(["conv_bias", "norm_weight", "norm_bias", "fc2_bias", "scale"], ones(8)),
+        "fc1_weight": ones(32, 8),
+        "fc1_bias": ones(32),
+        "fc2_weight": ones(8, 32),
+        "sample_scale": ones(1),
+    },
     "depthwise_conv_norm": {
         "x": ones(1, 4, 4, 8),
         "weight": ones(8, 1, 7, 7),
@@ -90,7 +99,7 @@ def test_bad_values(op, changes, message, which):
 @pytest.mark.parametrize(
     ("op", "changes", "reason"),
     [
-        ("dynamic_conv2d", {}, "it has no cpu kernel"),
+        ("depthwise_conv_norm", {"weight": ones(8, 1, 9, 9)}, "k up to 7"),
         ("dilated_attention", {"kernel_size": 9}, "kernel_size up to 7, got 9"),
         ("dilated_attention_packed", {"qkv": ones(1, 1, 1, 3, 3, 130)}, "up to 128, got 130"),
         ("sinkhorn", {"density": ones(2, 4, 4).double()}, "got torch.float64"),

@@ -37,8 +37,8 @@ def draw(device, batch, n, out_channels, in_channels, k, dtype=torch.float32):
 
 @pytest.mark.parametrize("backend", ["fused", "reference"])
 @pytest.mark.parametrize("name", ["dynamic_conv_1x1", "dynamic_conv_3x3"])
-def test_golden(gpu, name, backend):
-    g = golden(name, gpu.device)
+def test_golden(target, name, backend):
+    g = golden(name, target.device)
     function = functools.partial(dynamic_conv2d, backend=backend)
     results = outputs_and_gradients(function, [g[key] for key in NAMES], g["grad_out"])
     expected = [g["out"], *(g[f"grad_{key}"] for key in NAMES)]
@@ -48,10 +48,10 @@ def test_golden(gpu, name, backend):
 
 @pytest.mark.sanitize
 @given(data=st.data())
-def test_accuracy_on_drawn_cases(gpu, data):
+def test_accuracy_on_drawn_cases(target, data):
     torch.manual_seed(0)
     inputs, grad_out = draw(
-        gpu.device,
+        target.device,
         batch=data.draw(st.integers(1, 10)),
         n=data.draw(st.integers(1, 8)),
         out_channels=data.draw(st.integers(1, 35)),
@@ -71,22 +71,22 @@ def test_accuracy_on_drawn_cases(gpu, data):
     "shape", [(9, 4, 20, 136, 1), (2, 8, 17, 16, 3), (1, 3, 5, 3, 7)], ids=["wide", "n=8", "odd"]
 )
 @pytest.mark.sanitize
-def test_several_tiles(gpu, shape, dtype):
-    assert_accurate(fused, aggregate_reference, *draw(gpu.device, *shape, dtype))
+def test_several_tiles(target, shape, dtype):
+    assert_accurate(fused, aggregate_reference, *draw(target.device, *shape, dtype))
 
 
-def test_gradient_of_a_sum(gpu):
-    inputs, grad_out = draw(gpu.device, 2, 4, 8, 8, 3)
+def test_gradient_of_a_sum(target):
+    inputs, grad_out = draw(target.device, 2, 4, 8, 8, 3)
     assert_accurate(fused, aggregate_reference, inputs, grad_out.new_ones(()).expand_as(grad_out))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_autocast_with_gates_and_weight_of_different_dtypes(gpu, dtype):
-    inputs, grad_out = draw(gpu.device, 3, 4, 8, 16, 3)
+def test_autocast_with_gates_and_weight_of_different_dtypes(target, dtype):
+    inputs, grad_out = draw(target.device, 3, 4, 8, 16, 3)
     inputs[2:] = [x.to(dtype) for x in inputs[2:]]  # As CUDA's autocast leaves them.
 
     def run(backend, *xs):
-        with torch.autocast(gpu.device.type, dtype):
+        with torch.autocast(target.device.type, dtype):
             return aggregate_kernels(*xs, backend=backend)
 
     grad_out = grad_out.to(dtype)
@@ -108,11 +108,11 @@ def test_autocast_with_gates_and_weight_of_different_dtypes(gpu, dtype):
     memory_format=st.sampled_from([torch.contiguous_format, torch.channels_last]),
 )
 def test_each_sample_is_convolved_with_its_kernel(
-    gpu, batch, k, size, stride, dilation, memory_format
+    target, batch, k, size, stride, dilation, memory_format
 ):
     torch.manual_seed(0)
-    inputs, _ = draw(gpu.device, batch, 2, 3, 5, k)
-    x = random(batch, 5, *size, device=gpu.device).contiguous(memory_format=memory_format)
+    inputs, _ = draw(target.device, batch, 2, 3, 5, k)
+    x = random(batch, 5, *size, device=target.device).contiguous(memory_format=memory_format)
 
     def one_by_one(x, *rest):
         pairs = zip(x, aggregate_reference(*rest), strict=True)
@@ -131,9 +131,9 @@ def test_each_sample_is_convolved_with_its_kernel(
 
 @pytest.mark.parametrize("backend", ["fused", "reference"])
 @pytest.mark.parametrize("k", [1, 3])
-def test_empty_batch(gpu, k, backend):
-    inputs, _ = draw(gpu.device, 0, 4, 6, 8, k)
-    x, grad_out = (random(0, channels, 5, 5, device=gpu.device) for channels in (8, 6))
+def test_empty_batch(target, k, backend):
+    inputs, _ = draw(target.device, 0, 4, 6, 8, k)
+    x, grad_out = (random(0, channels, 5, 5, device=target.device) for channels in (8, 6))
     function = functools.partial(dynamic_conv2d, backend=backend)
     out, _, grad_weight, *_ = outputs_and_gradients(function, [x, *inputs], grad_out)
     assert out.shape == grad_out.shape

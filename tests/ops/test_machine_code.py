@@ -21,6 +21,9 @@ def assert_can_launch(row):
 def test_the_models_triton_kernels(architecture):
     finest = slice(1)
     cases = model_cases(shapes=slice(1, None))
+    # The on-chip MLP at its widest, and the epilogues where they serve the most blocks.
+    block = [case for case in cases if case["op"] == "convnext_block"]
+    cases += [block[0] | {"plan": "D"}, block[1] | {"plan": "C"}]
     cases += model_cases(every_plan=True, shapes=finest)
     cases += model_cases(["float32" if architecture == 80 else "float16"], shapes=finest)
     rows = launches(architecture, cases)
@@ -28,12 +31,22 @@ def test_the_models_triton_kernels(architecture):
     for row in rows:
         assert_can_launch(row)
         assert row["stack_bytes"] == 0, row
+        assert bool(row["tensor_core_instructions"]) == (
+            row["computes_a_product"] and row["dtype"] != "float32"
+        ), row
+        if row["kernel"].startswith("depthwise") and row["dtype"] != "float32":
+            assert row["wide_loads"] == row["loads"], row
         if row["op"] == "attention":
             assert row["shared_bytes"] == 0, f"a tile changes layout: {row}"
         if row["kernel"] == "attention_forward_kernel":
             assert (row["wide_loads"], row["wide_stores"]) == (row["loads"], row["stores"]), row
             if (row["dtype"], row["plan"]) == ("bfloat16", "tall"):
                 assert row["per_element"] <= 75, row
+
+    # The depthwise forward and both its gradients, which are 147 multiply-adds an element.
+    convolving = [row for row in rows if (row["plan"], row["dtype"]) == ("B", "bfloat16")]
+    costs = [row["per_element"] for row in convolving if row["per_element"]]
+    assert len(costs) == 3 and sum(costs) <= 300, costs
 
 
 def test_unusual_attention_compiles(architecture):

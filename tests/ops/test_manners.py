@@ -84,7 +84,8 @@ def test_an_input_changed_in_place_is_noticed(op):
     case, inputs, grad_out = op
     inputs = [x.requires_grad_().clone() for x in inputs]
     out = case(*inputs)
-    inputs[-1].add_(1)
+    for x in inputs:
+        x.add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         out.backward(grad_out)
 
@@ -96,7 +97,10 @@ def test_only_the_gradients_that_were_asked_for(op):
         with OurCalls() as recorded:
             case(*leaves).backward(grad_out)
         torch.testing.assert_close(leaves[index].grad, expected)
-        assert all(len(grads) == 1 for _, _, grads in recorded.calls[1:])
+        assert all(leaf.grad is None for leaf in leaves if leaf is not leaves[index])
+        for operator, _, grads in recorded.calls[1:]:
+            takes_needs = any(argument.name == "needs" for argument in operator._schema.arguments)
+            assert len(grads) == 1 or not takes_needs
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

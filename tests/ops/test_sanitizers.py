@@ -16,7 +16,8 @@ pytestmark = pytest.mark.skipif(HAS_GPU, reason="on a GPU, compute-sanitizer doe
 def _tests_of(language):
     """The declared plans' tests, and the whole test file, of each op in a language."""
     ops = [op.name for op in OPS.values() if language in (k.language for k in op.kernels.values())]
-    return ops, ["tests/ops/test_plans.py", *(f"tests/ops/test_{name}.py" for name in ops)]
+    files = (f"tests/ops/test_{name}.py" for name in ("plans", *ops))
+    return ops, [file for file in files if (emulator.ROOT / file).exists()]
 
 
 _OPS, _FILES = _tests_of("CUDA")

@@ -97,6 +97,7 @@ def _problem(block: Block, normalised: Tensor, saved: Tensor | None = None) -> d
         "channels": channels,
         "hidden": weights.fc1_weight.shape[0],
         "threads": torch.get_num_threads(),
+        "tanh_form": block.settings.approximate == "tanh",
         "normalised": normalised,
         "gain": as_fp32(weights.norm_weight),
         "shift": as_fp32(weights.norm_bias),
@@ -130,7 +131,12 @@ def _library_forward(block: Block, outputs: Outputs) -> None:
     )
     fc1_weight, fc1_bias, fc2_weight, fc2_bias = (weight.bfloat16() for weight in weights[4:8])
     hidden = torch.addmm(fc1_bias, rows.flatten(0, 2), fc1_weight.T, out=hidden)
-    torch.addmm(fc2_bias, F.gelu(hidden), fc2_weight.T, out=rows.flatten(0, 2))
+    torch.addmm(
+        fc2_bias,
+        F.gelu(hidden, approximate=block.settings.approximate),
+        fc2_weight.T,
+        out=rows.flatten(0, 2),
+    )
     torch.addcmul(block.x, _per_sample(block, rows), _scale(block), out=outputs.out)
 
 
@@ -141,7 +147,9 @@ def _library_backward(
     (normalised, rstd, hidden), weights, scale = saved, block.weights, _scale(block)
     grad = _per_sample(block, grad_out).bfloat16().flatten(0, 2)
     grad_hidden = grad @ (weights.fc2_weight * scale[:, None]).bfloat16()
-    grad_hidden = torch.ops.aten.gelu_backward(grad_hidden, hidden)
+    grad_hidden = torch.ops.aten.gelu_backward(
+        grad_hidden, hidden, approximate=block.settings.approximate
+    )
     grad_z = (grad_hidden @ weights.fc1_weight.bfloat16()).view(normalised.shape)
     sums = depthwise.norm_backward(grad_z, normalised, rstd, weights.norm_weight, grad_z=grad_z)
     low = block.x.bfloat16().contiguous()
@@ -152,7 +160,7 @@ def _library_backward(
         fc1_bias, fc2_bias = grad_hidden.sum(0).float(), grad.sum(0).float()
         fc1_weight = (grad_hidden.T @ normalised.flatten(0, 2)) * weights.norm_weight.float()
         fc1_weight.addr_(fc1_bias, weights.norm_bias.float())
-        fc2_weight = (grad.T @ F.gelu(hidden)).float()
+        fc2_weight = (grad.T @ F.gelu(hidden, approximate=block.settings.approximate)).float()
         grad_scale = (fc2_weight * weights.fc2_weight).sum(1) + fc2_bias * weights.fc2_bias
         mlp = [fc1_weight, fc1_bias, fc2_weight * scale[:, None], fc2_bias * scale, grad_scale]
     return Gradients(

@@ -41,19 +41,17 @@ class MlpGradients(NamedTuple):
 
 
 @functools.cache
-def _constants(
-    hidden: int, channels: int, size: int = 0, stages: Stages | None = None
-) -> Constants:
+def _constants(hidden: int, channels: int, size: int, stages: Stages, folding: bool) -> Constants:
     return Constants(
         HIDDEN=hidden,
         CHANNELS=channels,
         ALL_CHANNELS=power_of_two(channels),
         TAPS=size * size,
-        TAPS_FIRST=bool(stages and stages.convolution != "cudnn"),
-        FC2_TURNED=bool(stages and stages.mlp == "on_chip"),
-        ROWS=16 if stages else 8,
-        COLUMNS=128 if stages else 256,
-        WARPS=4 if stages else 8,
+        TAPS_FIRST=stages.convolution != "cudnn",
+        FC2_TURNED=folding and stages.mlp == "on_chip",
+        ROWS=16 if folding else 8,
+        COLUMNS=128 if folding else 256,
+        WARPS=4 if folding else 8,
     )
 
 
@@ -76,7 +74,7 @@ def fold(block: Block, stages: Stages, saved: ForBackward | None, fc1: Tensor | 
     fc2 = new((hidden, channels) if stages.mlp == "on_chip" else (channels, hidden))
     sources = [weights.conv_weight, weights.norm_weight, weights.norm_bias, weights.fc1_weight]
     sources += [weights.fc1_bias, weights.fc2_weight]
-    constants = _constants(hidden, channels, weights.conv_weight.shape[3], stages)
+    constants = _constants(hidden, channels, weights.conv_weight.shape[3], stages, folding=True)
     launch(
         weight_kernels.fold_kernel,
         fc1.device,
@@ -95,35 +93,28 @@ def fold(block: Block, stages: Stages, saved: ForBackward | None, fc1: Tensor | 
 
 
 def unfold(
-    block: Block, unit: Tensor, mlp: MlpGradients, fc2_bias_parts: Tensor, norm_parts: Tensor
+    block: Block,
+    stages: Stages,
+    unit: Tensor,
+    mlp: MlpGradients,
+    fc2_bias_parts: Tensor,
+    norm_parts: Tensor,
+    conv_parts: Tensor | None,
 ) -> list[Tensor | None]:
-    """The gradients of every weight but the convolution's, in the order of `Weights`."""
+    """The weights' gradients, in the order of `Weights`."""
     weights, (hidden, channels) = block.weights, mlp.fc1.shape
+    conv = None if conv_parts is None else unit.new_empty(weights.conv_weight.shape)
     conv_bias, gain, shift, fc2_bias, scale = (unit.new_empty(channels) for _ in range(5))
-    fc1_bias, constants = unit.new_empty(hidden), _constants(hidden, channels)
-    partials = (mlp.fc1_bias_parts, fc2_bias_parts, norm_parts)
+    fc1_bias = unit.new_empty(hidden)
+    constants = _constants(hidden, channels, weights.conv_weight.shape[3], stages, folding=False)
+    partials = (mlp.fc1_bias_parts, fc2_bias_parts, norm_parts, conv_parts)
     sources = (weights.norm_weight, weights.norm_bias, weights.fc2_weight, weights.fc2_bias)
+    grads = (conv, mlp.fc1, fc1_bias, mlp.fc2, fc2_bias, scale, conv_bias, gain, shift)
     programs = sum(-(-rows // constants.values["ROWS"]) for rows in (hidden, channels))
-    launch(
-        weight_kernels.unfold_kernel,
-        unit.device,
-        programs,
-        constants,
-        *map(dense, sources),
-        optional(weights.scale),
-        unit,
-        *partials,
-        mlp.fc1,
-        fc1_bias,
-        mlp.fc2,
-        fc2_bias,
-        scale,
-        conv_bias,
-        gain,
-        shift,
-        *map(len, partials),
-    )
-    return [conv_bias, gain, shift, mlp.fc1, fc1_bias, mlp.fc2, fc2_bias, scale]
+    arguments = (*map(dense, sources), optional(weights.scale), unit, *partials, *grads)
+    parts = (0 if x is None else len(x) for x in partials)
+    launch(weight_kernels.unfold_kernel, unit.device, programs, constants, *arguments, *parts)
+    return [conv, conv_bias, gain, shift, mlp.fc1, fc1_bias, mlp.fc2, fc2_bias, scale]
 
 
 def optional(tensor: Tensor | None) -> Tensor | None:

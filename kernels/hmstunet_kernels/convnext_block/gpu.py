@@ -43,7 +43,7 @@ def forward(block: Block, outputs: Outputs) -> None:
     stages, weights = _stages(block), block.weights
     on_chip = stages.mlp == "on_chip"
     rows, rstd, kept, *rest = outputs.saved or (None, None, None)
-    saved = folding.ForBackward(*rest) if outputs.saved else None  # type: ignore[arg-type]
+    saved = folding.ForBackward(*rest) if outputs.saved else None
     folded = folding.fold(block, stages, saved, fc1=kept if on_chip else None)
 
     z = _convolve(dense(block.low), folded.taps, stages).flatten(0, 2)
@@ -70,21 +70,25 @@ def backward(
     folded = folding.ForBackward(*rest)
     total, grad, fc2_bias_parts = mlp.residual_backward(block, grad_out, grad_low)
     if stages.mlp == "on_chip":
-        grad_rows, products = mlp.backward_on_chip(rows, kept, grad, folded, trains)
+        grad_rows, products = mlp.backward_on_chip(block, rows, kept, grad, folded, trains)
     else:
         grad_rows, products = mlp.backward(
-            rows, kept, grad, folded, stages.mlp == "epilogues", trains
+            block, rows, kept, grad, folded, stages.mlp == "epilogues", trains
         )
     grad_z = grad.view(block.low.shape)  # The branch's gradient has been used.
     norm_parts = norm.backward_in_parts(
         grad_rows, rows, rstd, weights.norm_weight, grad_z=grad_z, unit=folded.unit
     )
-    grad_x, grad_conv = _convolve_backward(grad_z, dense(block.low), folded.taps, stages, needs)
-    if products is None:
-        others = [*norm_parts.sum(0), *[None] * 5]
-    else:
-        others = folding.unfold(block, folded.unit, products, fc2_bias_parts, norm_parts)
-    return Gradients(total, grad_x, [grad_conv, *others])
+    grad_x, conv_parts = _convolve_backward(grad_z, dense(block.low), folded.taps, stages, needs)
+    if products is not None:
+        partials = (fc2_bias_parts, norm_parts, conv_parts)
+        return Gradients(
+            total, grad_x, folding.unfold(block, stages, folded.unit, products, *partials)
+        )
+    if conv_parts is not None:
+        cudnn = stages.convolution == "cudnn"
+        conv_parts = conv_parts[0] if cudnn else depthwise.weight_gradient(conv_parts)
+    return Gradients(total, grad_x, [conv_parts, *norm_parts.sum(0), *[None] * 5])
 
 
 def _convolve(x: Tensor, taps: Tensor, stages: Stages) -> Tensor:
@@ -97,12 +101,13 @@ def _convolve(x: Tensor, taps: Tensor, stages: Stages) -> Tensor:
 def _convolve_backward(
     grad_z: Tensor, x: Tensor, taps: Tensor, stages: Stages, needs: Sequence[bool]
 ) -> tuple[Tensor | None, Tensor | None]:
+    """The gradient of x, and partial sums of the taps', in the layout of `taps`."""
     if stages.convolution != "cudnn":
         banded = stages.convolution == "banded"
         grad_x = (
             depthwise.convolve(grad_z, taps, mirrored=True, banded=banded) if needs[0] else None
         )
-        return grad_x, depthwise.weight_gradient(grad_z, x, len(taps)) if needs[1] else None
+        return grad_x, depthwise.taps_gradient_parts(grad_z, x, len(taps)) if needs[1] else None
     grad_x, grad_weight, _ = torch.ops.aten.convolution_backward(
         grad_z.permute(0, 3, 1, 2),
         x.permute(0, 3, 1, 2),
@@ -116,4 +121,6 @@ def _convolve_backward(
         groups=len(taps),
         output_mask=[needs[0], needs[1], False],
     )
-    return grad_x.permute(0, 2, 3, 1) if needs[0] else None, grad_weight
+    return grad_x.permute(0, 2, 3, 1) if needs[0] else None, dense(grad_weight)[None] if needs[
+        1
+    ] else None

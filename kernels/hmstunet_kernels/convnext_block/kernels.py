@@ -49,7 +49,7 @@ def activate_kernel(
     hidden = _product_tile(source_ptr, weight_ptr, top, pixels, C)
     tile = tile_at(top, _left_column(C), pixels, C.ROWS, C.COLUMNS)
     store_tile(hidden_ptr, tile, hidden, C.WIDTH)
-    active = gelu(hidden + load_vector(bias_ptr, tile.columns, C.WIDTH)).value
+    active = gelu(hidden + load_vector(bias_ptr, tile.columns, C.WIDTH), C).value
     store_tile(active_ptr, tile, active, C.WIDTH)
 
 
@@ -129,7 +129,7 @@ def activate_backward_kernel(
         top = tl.cast(block, tl.int64) * C.ROWS
         grad = _product_tile(source_ptr, weight_ptr, top, pixels, C)
         tile = tile_at(top, _left_column(C), pixels, C.ROWS, C.COLUMNS)
-        active = gelu(load_floats(hidden_ptr, tile, C.WIDTH) + bias)
+        active = gelu(load_floats(hidden_ptr, tile, C.WIDTH) + bias, C)
         grad *= active.slope
         store_tile(active_ptr, tile, active.value, C.WIDTH)
         store_tile(grad_hidden_ptr, tile, grad, C.WIDTH)

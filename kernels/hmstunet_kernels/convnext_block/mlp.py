@@ -18,7 +18,9 @@ from .problem import Block, Outputs
 
 
 @functools.cache
-def _tiling(width: int, depth: int, itemsize: int, most_columns: int = 128) -> Constants:
+def _tiling(
+    width: int, depth: int = 0, itemsize: int = 0, most_columns: int = 128, tanh_form: bool = False
+) -> Constants:
     """For a matrix `width` wide. With a `depth`, the kernel computes the product too."""
     if depth:
         columns = min(max(power_of_two(width), 16), most_columns if width % 128 in (0, 96) else 64)
@@ -28,17 +30,27 @@ def _tiling(width: int, depth: int, itemsize: int, most_columns: int = 128) -> C
     else:  # 16 elements a thread, in rows that divide the width where they can.
         columns = min(max(width & -width, 32), 256)
         tile = {"ROWS": 2048 // columns, "COLUMNS": columns, "WARPS": 4}
-    return Constants(WIDTH=width, DEPTH=depth, ACROSS=-(-width // columns), **tile)
+    return Constants(
+        WIDTH=width, DEPTH=depth, ACROSS=-(-width // columns), TANH_FORM=tanh_form, **tile
+    )
 
 
 def _operands(
-    source: Tensor, weight: Tensor, own_product: bool, most_columns: int = 128
+    source: Tensor,
+    weight: Tensor,
+    own_product: bool,
+    most_columns: int = 128,
+    tanh_form: bool = False,
 ) -> tuple[Constants, Tensor, Tensor | None]:
     """A kernel's tiling and first two arguments, for the product `source @ weight.T`."""
     width, depth = weight.shape
     if own_product:
-        return _tiling(width, depth, source.dtype.itemsize, most_columns), source, weight
-    return _tiling(width, 0, 0), source @ weight.T, None
+        return _tiling(width, depth, source.dtype.itemsize, most_columns, tanh_form), source, weight
+    return _tiling(width, tanh_form=tanh_form), source @ weight.T, None
+
+
+def _tanh_form(block: Block) -> bool:
+    return block.settings.approximate == "tanh"
 
 
 def _tiles(pixels: int, constants: Constants) -> int:
@@ -78,9 +90,11 @@ def forward(
     pixels, device = len(rows), rows.device
     active = rows.new_empty((pixels, len(folded.fc1)))
     if own_products:
-        constants, *operands = _operands(rows, folded.fc1, own_product=True)
+        constants, *operands = _operands(
+            rows, folded.fc1, own_product=True, tanh_form=_tanh_form(block)
+        )
     else:
-        constants = _tiling(len(folded.fc1), 0, 0)
+        constants = _tiling(len(folded.fc1), tanh_form=_tanh_form(block))
         operands, hidden = [torch.mm(rows, folded.fc1.T, out=hidden), None], None
     arguments = (*operands, folded.fc1_bias, hidden, active, pixels)
     launch(kernels.activate_kernel, device, _tiles(pixels, constants), constants, *arguments)
@@ -95,9 +109,13 @@ def residual_backward(
     """The sum of the two gradients if there are two, the branch's gradient, and its partial
     sums."""
     batch, height, width, channels = grad_out.shape
-    total = None if grad_low is None else grad_out.new_empty(grad_out.shape)
+    total = (
+        None
+        if grad_low is None
+        else torch.empty_like(block.x, memory_format=torch.contiguous_format)
+    )
     grad = grad_out.new_empty((batch * height * width, channels), dtype=block.settings.dtype)
-    constants = _tiling(channels, 0, 0)
+    constants = _tiling(channels)
     partials = _new_partials(grad, constants)
     launch(
         kernels.residual_backward_kernel,
@@ -117,10 +135,18 @@ def residual_backward(
 
 
 def backward(
-    rows: Tensor, hidden: Tensor, grad: Tensor, saved: ForBackward, own_products: bool, trains: bool
+    block: Block,
+    rows: Tensor,
+    hidden: Tensor,
+    grad: Tensor,
+    saved: ForBackward,
+    own_products: bool,
+    trains: bool,
 ) -> tuple[Tensor, MlpGradients | None]:
     """The gradient of LayerNorm's output, in units, and the weights' if the MLP `trains`."""
-    constants, *operands = _operands(grad, saved.fc2_back, own_products, most_columns=64)
+    constants, *operands = _operands(
+        grad, saved.fc2_back, own_products, most_columns=64, tanh_form=_tanh_form(block)
+    )
     active, grad_hidden = torch.empty_like(hidden) if trains else None, torch.empty_like(hidden)
     partials = _new_partials(grad, constants)
     launch(
@@ -150,7 +176,7 @@ def _in_fp32(a: Tensor, b: Tensor) -> Tensor:
 
 
 @functools.cache
-def _on_chip(hidden: int, channels: int, backward: bool) -> Constants:
+def _on_chip(hidden: int, channels: int, tanh_form: bool, backward: bool) -> Constants:
     chunk = 64 if channels % 64 == 0 else 32
     wide = channels > 96
     return Constants(
@@ -162,11 +188,12 @@ def _on_chip(hidden: int, channels: int, backward: bool) -> Constants:
         BAND=(16 if wide else 32) if backward else (32 if wide else 64),
         WARPS=4 if backward and wide else 8,
         STAGES=2,
+        TANH_FORM=tanh_form,
     )
 
 
 def forward_on_chip(block: Block, rows: Tensor, folded: Folded, outputs: Outputs) -> None:
-    constants = _on_chip(*folded.fc1.shape, backward=False)
+    constants = _on_chip(*folded.fc1.shape, _tanh_form(block), backward=False)
     programs = -(-len(rows) // constants.values["ROWS"])
     arguments = (
         rows,
@@ -179,10 +206,10 @@ def forward_on_chip(block: Block, rows: Tensor, folded: Folded, outputs: Outputs
 
 
 def backward_on_chip(
-    rows: Tensor, fc1: Tensor, grad: Tensor, saved: ForBackward, trains: bool
+    block: Block, rows: Tensor, fc1: Tensor, grad: Tensor, saved: ForBackward, trains: bool
 ) -> tuple[Tensor, MlpGradients | None]:
     pixels, (hidden, channels) = len(rows), fc1.shape
-    constants = _on_chip(hidden, channels, backward=True)
+    constants = _on_chip(hidden, channels, _tanh_form(block), backward=True)
     sources, grad_rows = (rows, grad, fc1, saved.fc1_bias), torch.empty_like(rows)
     launch(
         on_chip_kernels.mlp_input_backward_kernel,

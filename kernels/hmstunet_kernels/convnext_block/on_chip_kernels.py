@@ -68,7 +68,7 @@ def mlp_forward_kernel(
         hidden = _over_channels(rows, _load_chunks(fc1_ptr, first, C.HIDDEN, C.BAND, C), C)
         hidden += load_vector(fc1_bias_ptr, first + tl.arange(0, C.BAND)[None, :], C.HIDDEN)
         fc2 = _load_chunks(fc2_ptr, first, C.HIDDEN, C.BAND, C)
-        sums = _add_products(sums, gelu(hidden).value, fc2, C)
+        sums = _add_products(sums, gelu(hidden, C).value, fc2, C)
     for i in tl.static_range(C.CHUNKS):
         tile = tile_at(top, i * C.CHUNK, pixels, C.ROWS, C.CHUNK)
         add_residual(
@@ -107,7 +107,7 @@ def mlp_input_backward_kernel(
         hidden += load_vector(fc1_bias_ptr, first + tl.arange(0, C.BAND)[None, :], C.HIDDEN)
         grad = _over_channels(grads, _load_chunks(fc2_back_ptr, first, C.HIDDEN, C.BAND, C), C)
         fc1 = _load_chunks(fc1_back_ptr, first, C.HIDDEN, C.BAND, C)
-        sums = _add_products(sums, grad * gelu(hidden).slope, fc1, C)
+        sums = _add_products(sums, grad * gelu(hidden, C).slope, fc1, C)
     _store_chunks(grad_ptr, top, pixels, sums, C.ROWS, C)
 
 
@@ -142,7 +142,7 @@ def mlp_weight_backward_kernel(
         top = tl.cast(block, tl.int64) * C.BAND
         rows = _load_chunks(normalised_ptr, top, pixels, C.BAND, C)
         grads = _load_chunks(grad_branch_ptr, top, pixels, C.BAND, C)
-        active = gelu(_over_channels(fc1, rows, C) + bias)
+        active = gelu(_over_channels(fc1, rows, C) + bias, C)
         if fc2_back_ptr is None:
             sums = _add_products(sums, active.value, grads, C)
         else:

@@ -1,7 +1,7 @@
 """The ConvNeXt block: registered ops, the autograd Function and the public function."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -43,12 +43,13 @@ def convnext_block_forward(
     inputs: Sequence[Tensor | None],
     eps: float,
     dtype: torch.dtype,
+    approximate: str,
     plan: str,
     save: bool,
     hand_on: bool,
 ) -> list[Tensor]:
     """The output, its copy if that is to be handed on, and what the backward needs."""
-    block = _unpack(inputs, (eps, dtype, plan, save, hand_on))
+    block = _unpack(inputs, (eps, dtype, approximate, plan, save, hand_on))
     outputs = _new_outputs(block)
     if outputs.out.numel():
         with autocast_off(block.x.device):
@@ -56,10 +57,10 @@ def convnext_block_forward(
     return _flat(outputs)
 
 
-def _like_gradients(grad_out: Tensor, inputs: Sequence[Any]) -> list[Any]:
+def _like_gradients(inputs: Sequence[Any]) -> list[Any]:
     """What each gradient takes its shape and dtype from, in the order of `Gradients`."""
     x, low, _, *weights = inputs
-    return [grad_out, x if low is None else low, *weights]
+    return [x, x if low is None else low, *weights]
 
 
 def _new_gradients(
@@ -70,7 +71,7 @@ def _new_gradients(
     needs: Sequence[bool],
     *___: object,
 ) -> list[Tensor]:
-    pairs = zip(_like_gradients(grad_out, inputs), needs, strict=True)
+    pairs = zip(_like_gradients(inputs), needs, strict=True)
     return [x.new_empty(x.shape) for x, need in pairs if need]
 
 
@@ -83,19 +84,21 @@ def convnext_block_backward(
     needs: Sequence[bool],
     eps: float,
     dtype: torch.dtype,
+    approximate: str,
     plan: str,
 ) -> list[Tensor]:
     if not grad_out.numel():
         return [grad.zero_() for grad in _new_gradients(grad_out, None, inputs, None, needs)]
-    block = _unpack(inputs, (eps, dtype, plan, True, False))
+    block = _unpack(inputs, (eps, dtype, approximate, plan, True, False))
     launcher = backends.launcher(__package__, grad_out.device)
     with autocast_off(grad_out.device):
         if not saved:  # The block was checkpointed.
-            outputs = _new_outputs(block)
-            launcher.forward(block, outputs)
+            again = block._replace(x=block.low)  # Its output is not used.
+            outputs = _new_outputs(again)
+            launcher.forward(again, outputs)
             saved = outputs.saved
         total, low, weights = launcher.backward(block, saved, grad_out, grad_low, needs[1:])
-    return delivered([total, low, *weights], _like_gradients(grad_out, inputs), needs)
+    return delivered([total, low, *weights], _like_gradients(inputs), needs)
 
 
 class ConvNeXtBlockFunction(torch.autograd.Function):
@@ -112,18 +115,20 @@ class ConvNeXtBlockFunction(torch.autograd.Function):
         results = convnext_block_forward(inputs, *settings)
         outputs = 1 + Settings(*settings).hand_on
         ctx.save_for_backward(x if low is None else low, *rest, *results[outputs:])
+        ctx.x_dtype = x.dtype
         ctx.settings, ctx.has_copy, ctx.count = settings, low is not None, len(rest)
         return tuple(results[:outputs])
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor, grad_low: Tensor | None = None) -> tuple[Any, ...]:
         source, *tensors = ctx.saved_tensors
-        inputs = [source, source if ctx.has_copy else None, *tensors[: ctx.count]]
+        x = source.new_empty((), dtype=ctx.x_dtype).expand_as(source) if ctx.has_copy else source
+        inputs = [x, source if ctx.has_copy else None, *tensors[: ctx.count]]
         _, x_needs, low_needs, _, *weight_needs = ctx.needs_input_grad
         needs = [x_needs and grad_low is not None, low_needs if ctx.has_copy else x_needs]
         needs += weight_needs
         grads = convnext_block_backward(
-            grad_out, grad_low, inputs, tensors[ctx.count :], needs, *ctx.settings[:3]
+            grad_out, grad_low, inputs, tensors[ctx.count :], needs, *ctx.settings[:4]
         )
         total, through_convolution, *weights = spread(grads, needs)
         if not ctx.has_copy:
@@ -153,12 +158,13 @@ def convnext_block(
     sample_scale: Tensor | None = None,
     *,
     eps: float = 1e-6,
+    approximate: Literal["none", "tanh"] = "none",
     checkpointing: bool = False,
     backend: Backend = "auto",
 ) -> Tensor:
     """`x + sample_scale * scale * fc2(gelu(fc1(layer_norm(depthwise(x)))))`, as one op.
 
-    The convolution is zero-padded to keep the size, and GELU is the exact one. The kernels give
+    The convolution is zero-padded to keep the size. The kernels give
     first derivatives in reverse mode; any other derivative raises.
 
     Args:
@@ -171,6 +177,7 @@ def convnext_block(
         sample_scale: A factor for each sample [B], as stochastic depth draws them, or None. It
             has no gradient.
         eps: Added to LayerNorm's variance.
+        approximate: GELU's form, as in `F.gelu`. By default it is the exact one.
         checkpointing: Save only x, and run the block again in the backward.
         backend: "auto", "fused" or "reference".
 
@@ -190,6 +197,7 @@ def convnext_block(
         scale,
     )
     options: dict[str, Any] = {"eps": eps, "checkpointing": checkpointing, "backend": backend}
+    options["approximate"] = approximate
     return advance(Stream(x), weights, sample_scale, hand_on=False, **options).x
 
 
@@ -200,10 +208,13 @@ def advance(
     *,
     hand_on: bool,
     eps: float,
+    approximate: str = "none",
     checkpointing: bool,
     backend: Backend,
 ) -> Stream:
     """`convnext_block` inside a stage. With `hand_on`, the next block need not cast its input."""
+    if approximate not in ("none", "tanh"):
+        raise ValueError(f"approximate must be 'none' or 'tanh', got {approximate!r}")
     x = stream.x
     shape, dtype = _check(x, weights, sample_scale, eps), compute_dtype(x)
     plan = backends.choose(CONVNEXT_BLOCK, shape, (x, *weights), dtype, backend)
@@ -211,7 +222,7 @@ def advance(
 
         def reference(x: Tensor, *weights: Any) -> Tensor:
             with autocast_off(x.device):
-                return block_reference(x, Weights(*weights), sample_scale, eps, dtype)
+                return block_reference(x, Weights(*weights), sample_scale, eps, dtype, approximate)
 
         return Stream(run_reference(reference, x, *weights, checkpointing=checkpointing))
 
@@ -221,7 +232,14 @@ def advance(
         # Dynamo refuses one tensor as two inputs.
         low = x.view_as(x) if low is x else low
     hand_on = hand_on and low is not None and out_dtype(x, weights, dtype) != dtype
-    settings = (eps, dtype, plan, is_training((x, *weights)) and not checkpointing, hand_on)
+    settings = (
+        eps,
+        dtype,
+        approximate,
+        plan,
+        is_training((x, *weights)) and not checkpointing,
+        hand_on,
+    )
     return Stream(*ConvNeXtBlockFunction.apply(settings, x, low, sample_scale, *weights))
 
 

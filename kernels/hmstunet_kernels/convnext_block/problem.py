@@ -12,6 +12,8 @@ class Settings(NamedTuple):
     eps: float
     dtype: torch.dtype
     """In which the branch computes."""
+    approximate: str
+    """GELU's form, as `F.gelu` takes it."""
     plan: str
     save: bool
     """Whether the forward keeps its activations for a backward."""
@@ -23,7 +25,7 @@ class Block(NamedTuple):
     """One call's inputs."""
 
     x: Tensor
-    """The residual stream. The backward gets `low` in its place, as it needs no more."""
+    """The residual stream. Where there is a copy, the backward knows only its shape and dtype."""
     low: Tensor
     """x as the convolution reads it. It may be x itself."""
     sample_scale: Tensor | None

@@ -24,14 +24,19 @@ class Weights(NamedTuple):
 
 
 def block_reference(
-    x: Tensor, weights: Weights, sample_scale: Tensor | None, eps: float, dtype: torch.dtype
+    x: Tensor,
+    weights: Weights,
+    sample_scale: Tensor | None,
+    eps: float,
+    dtype: torch.dtype,
+    approximate: str,
 ) -> Tensor:
     """[B, H, W, C] to the same shape. The branch computes in `dtype`, up to the layer scale."""
     low = Weights(*(weight.to(dtype) for weight in weights[:-1]))
     y = depthwise_reference(
         x.to(dtype), low.conv_weight, low.conv_bias, low.norm_weight, low.norm_bias, eps
     )
-    y = F.gelu(F.linear(y, low.fc1_weight, low.fc1_bias))
+    y = F.gelu(F.linear(y, low.fc1_weight, low.fc1_bias), approximate=approximate)
     y = F.linear(y, low.fc2_weight, low.fc2_bias)
     if weights.scale is not None:
         y = y * weights.scale

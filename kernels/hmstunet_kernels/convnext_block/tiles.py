@@ -14,11 +14,29 @@ class Gelu(NamedTuple):
 
 
 @triton.jit
-def gelu(x):
+def gelu(x, C: tl.constexpr):
+    """A kernel that ignores the slope does not compute it."""
+    return _tanh_gelu(x) if C.TANH_FORM else _exact_gelu(x)
+
+
+@triton.jit
+def _tanh_gelu(x):
+    """x * sigmoid(2u), where u = sqrt(2 / pi) * (x + 0.044715 x^3)."""
+    z = tl.minimum(tl.maximum(x, -10.0), 10.0)
+    small = tl.exp2(-tl.abs(z) * (2.30220819 + 0.10294324 * z * z))
+    large = 1 / (1 + small)
+    sigmoid = tl.where(x < 0, small * large, large)
+    return Gelu(
+        x * sigmoid, sigmoid + z * small * large * large * (1.59576912 + 0.214064449 * z * z)
+    )
+
+
+@triton.jit
+def _exact_gelu(x):
     """The exact GELU to within 1e-7, in a third of the instructions of `tl.erf`.
 
     The logarithm of the normal distribution's tail is nearly a parabola, so a short polynomial fits
-    it. A kernel that ignores the slope does not compute it.
+    it.
     """
     a = tl.minimum(tl.abs(x), 6.0)
     power = (5.1854667e-06 * a - 2.27285551e-05) * a - 5.33640504e-04

@@ -9,13 +9,19 @@ weights into zeros. Gradients inside the branch count in that unit, which is put
 import triton
 import triton.language as tl
 
-from ..triton_tiles import Tile, load_floats, load_vector, store_tile, tile_at
+from ..triton_tiles import add_parts, load_floats, load_vector, store_tile, tile_at
 
 
 @triton.jit
 def _unit(scale_ptr, C: tl.constexpr):
     scale = load_vector(scale_ptr, tl.arange(0, C.ALL_CHANNELS), C.CHANNELS)
     return tl.maximum(tl.max(tl.abs(scale)), 1e-30)
+
+
+@triton.jit
+def _in_parameter(index, C: tl.constexpr):
+    """cuDNN takes [CHANNELS, TAPS], as the parameter is, and our kernels [TAPS, CHANNELS]."""
+    return index % C.CHANNELS * C.TAPS + index // C.CHANNELS if C.TAPS_FIRST else index
 
 
 @triton.jit
@@ -66,26 +72,14 @@ def fold_kernel(
 
     for first in range(tl.program_id(0) * 256, C.CHANNELS * C.TAPS, tl.num_programs(0) * 256):
         index = first + tl.arange(0, 256)
-        # cuDNN takes [CHANNELS, TAPS], as the parameter is, and our kernels [TAPS, CHANNELS].
-        source = index % C.CHANNELS * C.TAPS + index // C.CHANNELS if C.TAPS_FIRST else index
+        source = _in_parameter(index, C)
         inside = index < C.CHANNELS * C.TAPS
         tl.store(
             taps_ptr + index, tl.load(conv_ptr + source, inside, other=0).to(tl.float32), inside
         )
 
 
-@triton.jit
-def _add_parts(ptr, parts, columns, WIDTH: tl.constexpr):
-    """Some columns of the sum of [parts, WIDTH]."""
-    sums = tl.zeros((64, columns.shape[0]), tl.float32)
-    for top in range(0, parts, 64):
-        sums += load_floats(
-            ptr, Tile(top + tl.arange(0, 64)[:, None], columns[None, :], parts), WIDTH
-        )
-    return tl.sum(sums, 0)
-
-
-@triton.jit(do_not_specialize=["fc1_parts", "fc2_parts", "norm_parts"])
+@triton.jit(do_not_specialize=["fc1_parts", "fc2_parts", "norm_parts", "conv_parts"])
 def unfold_kernel(
     gain_ptr,
     shift_ptr,
@@ -96,6 +90,8 @@ def unfold_kernel(
     fc1_partials_ptr,
     fc2_partials_ptr,
     norm_partials_ptr,
+    conv_partials_ptr,
+    grad_conv_ptr,
     grad_fc1_ptr,
     grad_fc1_bias_ptr,
     grad_fc2_ptr,
@@ -107,18 +103,25 @@ def unfold_kernel(
     fc1_parts,
     fc2_parts,
     norm_parts,
+    conv_parts,
     C: tl.constexpr,
 ):
     """Turns the two products into the weights' gradients in place, and adds up the partial sums.
 
-    The first programs own ROWS rows of fc1 each, and the others ROWS rows of fc2. fc2's product
-    lacks the layer scale, which gives the scale's gradient with no need for fc2's output.
+    The first programs own ROWS rows of fc1 each, the others ROWS rows of fc2, and all a share of
+    the taps. fc2's product lacks the layer scale, which gives the scale's gradient with no need for
+    fc2's output.
     """
+    if conv_partials_ptr is not None:
+        for first in range(tl.program_id(0) * 64, C.CHANNELS * C.TAPS, tl.num_programs(0) * 64):
+            index = tl.arange(0, 64) + first
+            taps = add_parts(conv_partials_ptr, conv_parts, index, C.CHANNELS * C.TAPS)
+            tl.store(grad_conv_ptr + _in_parameter(index, C), taps, index < C.CHANNELS * C.TAPS)
     FC1_PROGRAMS: tl.constexpr = (C.HIDDEN + C.ROWS - 1) // C.ROWS
     if tl.program_id(0) < FC1_PROGRAMS:
         top = tl.program_id(0) * C.ROWS
         own, unit = top + tl.arange(0, C.ROWS), tl.load(unit_ptr)
-        grad_bias = _add_parts(fc1_partials_ptr, fc1_parts, own, C.HIDDEN) * unit
+        grad_bias = add_parts(fc1_partials_ptr, fc1_parts, own, C.HIDDEN) * unit
         tl.store(grad_fc1_bias_ptr + own, grad_bias, own < C.HIDDEN)
         for left in range(0, C.CHANNELS, C.COLUMNS):
             tile = tile_at(top, left, C.HIDDEN, C.ROWS, C.COLUMNS)
@@ -142,7 +145,7 @@ def unfold_kernel(
         channel = (tl.program_id(0) - FC1_PROGRAMS) * C.ROWS + tl.arange(0, C.ROWS)
         targets = (grad_conv_bias_ptr, grad_gain_ptr, grad_shift_ptr)
         for i in tl.static_range(3):
-            total = _add_parts(
+            total = add_parts(
                 norm_partials_ptr, norm_parts, channel + i * C.CHANNELS, 3 * C.CHANNELS
             )
             tl.store(targets[i] + channel, total, channel < C.CHANNELS)
@@ -162,7 +165,7 @@ def _unfold_fc2(
     C: tl.constexpr,
 ):
     own = top + tl.arange(0, C.ROWS)
-    grad_bias = _add_parts(partials_ptr, parts, own, C.CHANNELS)
+    grad_bias = add_parts(partials_ptr, parts, own, C.CHANNELS)
     if scale_ptr is not None:
         scale = load_vector(scale_ptr, own, C.CHANNELS)
         sums = tl.zeros((C.ROWS, C.COLUMNS), tl.float32)

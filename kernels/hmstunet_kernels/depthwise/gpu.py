@@ -54,8 +54,8 @@ def convolve(x: Tensor, taps: Tensor, *, mirrored: bool = False, banded: bool = 
     return out
 
 
-def weight_gradient(grad_z: Tensor, x: Tensor, size: int) -> Tensor:
-    """[C, 1, K, K], in fp32."""
+def taps_gradient_parts(grad_z: Tensor, x: Tensor, size: int) -> Tensor:
+    """[parts, K, K, C], in fp32."""
     channels = x.shape[3]
     constants = _constants("taps", channels, size, x.dtype.itemsize)
     pixel_blocks, channel_blocks = _blocks(x, constants)
@@ -63,9 +63,11 @@ def weight_gradient(grad_z: Tensor, x: Tensor, size: int) -> Tensor:
     partials = x.new_empty((parts, size, size, channels), dtype=torch.float32)
     kernel = kernels.depthwise_taps_backward_kernel
     launch(kernel, x.device, parts * channel_blocks, constants, x, grad_z, partials, *_sizes(x))
-    grad = partials.new_empty((channels, 1, size, size))
-    torch.sum(partials, 0, out=grad[:, 0].permute(1, 2, 0))
-    return grad
+    return partials
+
+
+def weight_gradient(parts: Tensor) -> Tensor:
+    return parts.sum(0).permute(2, 0, 1)[:, None]
 
 
 def _taps(weight: Tensor, dtype: torch.dtype) -> Tensor:
@@ -88,4 +90,5 @@ def backward(
     norm.forward(grad_z, gain, shift, eps, bias=bias, normalised=normalised, rstd=rstd)
     sums = norm.backward(grad_out, normalised, rstd, gain, grad_z=grad_z)
     grad_x = convolve(grad_z, taps, mirrored=True) if needs[0] else None
-    return [grad_x, weight_gradient(grad_z, x, len(taps)) if needs[1] else None, *sums]
+    grad_weight = weight_gradient(taps_gradient_parts(grad_z, x, len(taps))) if needs[1] else None
+    return [grad_x, grad_weight, *sums]

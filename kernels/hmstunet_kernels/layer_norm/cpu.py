@@ -33,8 +33,8 @@ def backward(
     grad_out: Tensor, normalised: Tensor, rstd: Tensor, gain: Tensor, *, grad_z: Tensor
 ) -> Tensor:
     target = depthwise.readable(grad_z)
-    sources = (x.to(target.dtype).contiguous() for x in (grad_out, normalised))
-    sums = depthwise.norm_backward(*sources, rstd, gain, grad_z=target)
+    grad_out, normalised = (x.to(target.dtype).contiguous() for x in (grad_out, normalised))
+    sums = depthwise.norm_backward(grad_out, normalised, rstd, gain, grad_z=target)
     if target is not grad_z:
         grad_z.copy_(target)
     return sums
