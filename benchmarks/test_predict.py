@@ -95,7 +95,7 @@ def test_folder(measure, photos, tmp_path):
 
 
 def test_video(measure, tmp_path):
-    pytest.importorskip("cv2")
+    pytest.importorskip("av")
     video = write_video(tmp_path / "a.mp4", [photo((1280, 720), seed) for seed in range(FRAMES)])
     name = "a 1280 x 720 video, with its heat map"
     time_predictor(measure, name, video, FRAMES, out=tmp_path, heatmap_video=True)

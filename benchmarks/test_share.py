@@ -32,7 +32,9 @@ CASES = [
 
 
 @pytest.mark.parametrize(("encoder", "direction", "images"), CASES, ids=str)
-def test_share(record, encoder, direction, images):
+def test_share(request, record, encoder, direction, images):
+    if request.config.getoption("shapes") == "quick" and images.height != images.width:
+        pytest.skip("odd sizes are in the longer sets")
     training, x = direction == "both", random(*images, 3).permute(0, 3, 1, 2)
     with torch.device("meta"), torch.no_grad(), FlopCounterMode(display=False) as counter:
         HMSTUNet(encoder, backend="reference").eval()(x.to("meta"))
@@ -55,7 +57,9 @@ def test_share(record, encoder, direction, images):
 
 
 @pytest.fixture(scope="module")
-def session(tmp_path_factory):
+def session(request, tmp_path_factory):
+    if request.config.getoption("shapes") == "quick":
+        pytest.skip("exporting takes a minute or two, so this is in the longer sets")
     onnxruntime = pytest.importorskip("onnxruntime")
     export_onnx(None, path := tmp_path_factory.mktemp("export") / "model.onnx")
     options = onnxruntime.SessionOptions()

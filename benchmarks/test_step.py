@@ -19,8 +19,12 @@ PARTS = ["encoder", "msvit", "dcab", "decoder", "loss", "optimiser", "network"]
 
 @pytest.fixture(autouse=True)
 def _keep_quick_quick(request, rival):
-    if rival == "compiled" and not ON_GPU and request.config.getoption("shapes") == "quick":
+    if ON_GPU or request.config.getoption("shapes") != "quick":
+        return
+    if rival == "compiled":
         pytest.skip("compiling the whole model for a CPU takes many minutes")
+    if rival in ("reference", "checkpointing"):
+        pytest.skip("our other builds are in the longer sets")
 
 
 def autocast(rival, dtype):
@@ -58,7 +62,7 @@ def test_whole_step(measure, crops, dtype, load, first_loss, rival):
     def check(loss):
         assert_same(loss, [first_loss], max(tolerance_of(dtype), 5e-3))
 
-    rounds = 3 if crops.width > 1024 else 7
+    rounds = 3 if crops.width > 1024 else 5 if crops.width < 512 else 7
     options = {"ours": lambda: build("fused"), "replay": False, "rounds": rounds}
     measure("step", build, check, **options, passes="both")
 

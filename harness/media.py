@@ -15,11 +15,11 @@ def real_data(name):
 
 def write_video(path, frames):
     """An MPEG-4 file of RGB frames, at 10 a second."""
-    import cv2
+    import av
 
-    size = frames[0].shape[1::-1]
-    writer = cv2.VideoWriter(str(path), cv2.VideoWriter.fourcc(*"mp4v"), 10, size)
-    for frame in frames:
-        writer.write(cv2.cvtColor(frame, cv2.COLOR_RGB2BGR))
-    writer.release()
+    with av.open(path, "w") as output:
+        stream = output.add_stream("mpeg4", 10, bit_rate=4_000_000)
+        stream.codec_context.height, stream.codec_context.width = frames[0].shape[:2]
+        for frame in [*(av.VideoFrame.from_ndarray(frame, "rgb24") for frame in frames), None]:
+            output.mux(stream.encode(frame))
     return path

@@ -18,11 +18,12 @@ from safetensors.torch import save
 
 from hmstunet.data.images import Resize
 from hmstunet.errors import InputError, TrainingError, cause_of
-from hmstunet.files import replacing
+from hmstunet.files import replacing, require_file
+from hmstunet.limits import MAXIMA
 from hmstunet.model import HMSTUNet, ModelConfig
 from hmstunet_kernels import Backend
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SHIPPED = Path(__file__).with_name("weights") / "atto.safetensors"  # see docs/model-card.md
 _KEY = "hmstunet"  # one metadata entry: safetensors writes several in no fixed order
 _STATE = "state/"  # the prefix of tensors that only a resumed run needs
@@ -37,6 +38,12 @@ class History:
     trained_on: list[str] = field(default_factory=list)
     validated_on: list[str] = field(default_factory=list)
     chosen_at_mae: float | None = None  # set if validation chose these weights among others
+    chose_ancestors: list[str] = field(default_factory=list)  # of weights that were fine-tuned
+
+    @property
+    def chosen_on(self) -> list[str]:
+        """The photos that chose these weights, or those that they started from."""
+        return self.chose_ancestors + (self.validated_on if self.chosen_at_mae is not None else [])
 
 
 @dataclass(frozen=True)
@@ -58,11 +65,12 @@ def save_checkpoint(
     for name, value in tensors.items():
         if not value.isfinite().all():
             raise TrainingError(f"{path}: not written, because {name} is not finite")
-    metadata = {
+    metadata: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         **asdict(header),
         "crc32": {"weights": _checksum(tensors, False), "state": _checksum(tensors, True)},
     }
+    metadata["crc32"]["header"] = _header_checksum(metadata)
     with replacing(path) as partial:
         partial.write_bytes(save(tensors, {_KEY: json.dumps(metadata)}))
 
@@ -108,6 +116,7 @@ def _read(path: Path, *, state: bool | None) -> tuple[Header, dict[str, torch.Te
         raise InputError(f"{path}: is a folder; name a file, such as {path / 'best.safetensors'}")
     if not path.exists():
         raise InputError(f"{path}: no such checkpoint")
+    require_file(path)
     try:
         with safe_open(path, framework="pt") as file:
             text = (file.metadata() or {}).get(_KEY)
@@ -124,6 +133,9 @@ def _read(path: Path, *, state: bool | None) -> tuple[Header, dict[str, torch.Te
         version = metadata["format_version"]
         header = _parse_header(metadata) if version <= FORMAT_VERSION else None
         expected = metadata["crc32"]["state" if state else "weights"] if header else None
+        # Format 1 has no checksum of its header.
+        covered = header and (version != 1 or "header" in metadata["crc32"])
+        intact = not covered or metadata["crc32"]["header"] == _header_checksum(metadata)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"{path}: damaged: its description is unreadable ({error!r})") from error
     if header is None:
@@ -131,6 +143,8 @@ def _read(path: Path, *, state: bool | None) -> tuple[Header, dict[str, torch.Te
             f"{path}: has format version {version}, and this release reads up to "
             f"{FORMAT_VERSION}; upgrade hmstunet"
         )
+    if not intact:
+        raise InputError(f"{path}: damaged: its description does not match its checksum")
     if state is not None and _checksum(tensors, state) != expected:
         raise InputError(f"{path}: damaged: its tensors do not match their checksum")
     return header, tensors
@@ -141,12 +155,30 @@ def _parse_header(metadata: dict[str, Any]) -> Header:
         name: tuple(value) if isinstance(value, list) else value
         for name, value in metadata["model"].items()
     }
-    return Header(
+    header = Header(
         ModelConfig(**model),
-        int(metadata["tile"]),
+        metadata["tile"],
         Resize(**metadata["resize"]),
         History(**metadata["history"]),
     )
+    limits = MAXIMA | {"tile": MAXIMA["crop"], "step": 2**53}
+    values = {"tile": header.tile, **metadata["resize"], **model, "step": header.history.step}
+    for name in limits.keys() & values.keys():
+        if type(values[name]) is not int or not 0 <= values[name] <= limits[name]:
+            raise ValueError(f"{name} is {values[name]!r}, and must be from 0 to {limits[name]}")
+    history = header.history
+    lists = (history.trained_on, history.validated_on, history.chose_ancestors)
+    names = [header.model.encoder, *(name for photos in lists for name in photos)]
+    if not all(type(name) is str for name in names) or not all(type(x) is list for x in lists):
+        raise ValueError("the encoder and the photos must be named by strings")
+    float(history.chosen_at_mae or 0)
+    return header
+
+
+def _header_checksum(metadata: dict[str, Any]) -> int:
+    """CRC-32 of all the rest, as JSON with sorted keys."""
+    others = {name: value for name, value in metadata["crc32"].items() if name != "header"}
+    return zlib.crc32(json.dumps(metadata | {"crc32": others}, sort_keys=True).encode())
 
 
 def _checksum(tensors: Mapping[str, torch.Tensor], state: bool) -> int:

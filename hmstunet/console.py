@@ -1,6 +1,7 @@
 """Messages and progress bars. Both go to stderr, and the `hmstunet` logger's level governs both."""
 
 import logging
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -18,12 +19,18 @@ log = logging.getLogger("hmstunet")
 _console = Console(stderr=True)
 
 
+def printable(text: str) -> str:
+    """A file's name may hold control characters, which a terminal would obey."""
+    controls = "[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
+    return re.sub(controls, lambda match: ascii(match[0])[1:-1], text)
+
+
 class _Handler(logging.Handler):
     """Prints a record as one plain line, above any progress bar."""
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
-        _console.out(prefix + record.getMessage(), highlight=False)
+        _console.out(prefix + printable(record.getMessage()), highlight=False)
 
 
 def show_messages(level: int = logging.INFO) -> None:

@@ -3,6 +3,8 @@
 import csv
 import os
 import re
+import unicodedata
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,18 +18,49 @@ def natural_order(path: Path) -> list[str | int]:
     return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)]
 
 
-def files_under(folder: Path) -> list[Path]:
-    """Every file below a folder in natural order, without hidden ones. Links are followed."""
+def name_key(name: str) -> str:
+    """A name as it compares across systems: macOS decomposes accents, Windows ignores case."""
+    return unicodedata.normalize("NFC", name).casefold()
 
-    def walk(directory: Path, ancestors: set[Path]) -> Iterator[Path]:
-        if (real := directory.resolve()) in ancestors:
-            return
-        for path in directory.iterdir():
-            if path.name.startswith(".") or path.name == "__MACOSX":
-                continue
-            yield from walk(path, ancestors | {real}) if path.is_dir() else [path]
 
-    return sorted(walk(folder, set()), key=natural_order)
+def files_under(
+    folder: Path,
+    *,
+    role: Callable[[Path], object] = lambda _: None,
+    on_repeat: Callable[[Path], None] = lambda _: None,
+) -> list[Path]:
+    """Every file below a folder in natural order, without hidden ones.
+
+    Links are followed. A folder that is reached again in the same `role` is read once: under its
+    own name, if that is below `folder` too.
+    """
+    files, seen = [], set()
+    waiting = deque([(folder, frozenset[Path]())])
+    while waiting:
+        directory, ancestors = waiting.pop()
+        real = directory.resolve()
+        if real in ancestors or (real, role(directory)) in seen:
+            on_repeat(directory)
+            continue
+        seen.add((real, role(directory)))
+        with os.scandir(directory) as entries:
+            for entry in sorted(entries, key=lambda entry: entry.name):
+                if entry.name.startswith(".") or entry.name == "__MACOSX":
+                    continue
+                path = directory / entry.name
+                if not os.path.isdir(path) if entry.is_symlink() else not entry.is_dir():
+                    files.append(path)
+                else:  # links wait until the real folders are done
+                    add = waiting.appendleft if entry.is_symlink() else waiting.append
+                    add((path, ancestors | {real}))
+    return sorted(files, key=natural_order)
+
+
+def require_file(path: Path) -> None:
+    """Opening a named pipe would wait for ever, and a device may never end."""
+    if path.exists() and not path.is_file():
+        kind = "a folder" if path.is_dir() else "a pipe or a device"
+        raise InputError(f"{path}: is {kind}, not a file")
 
 
 def refuse_inside(path: Path, data_folders: Iterable[Path]) -> None:

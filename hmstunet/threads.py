@@ -10,7 +10,7 @@ def prefetch[T, R](
 ) -> Iterator[Future[R]]:
     """Yield `function(item)` for each item in order, computed at most `workers` items ahead.
 
-    Results come as futures, so that the caller can survive one item's error. Pillow, OpenCV and
+    Results come as futures, so that the caller can survive one item's error. Pillow, PyAV and
     NumPy release the GIL, which makes threads enough.
     """
     pending: deque[Future[R]] = deque()

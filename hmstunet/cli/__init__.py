@@ -56,7 +56,9 @@ def main(args: Sequence[str] | None = None) -> None:
     except Exception as error:
         if (message := _explain(error)) is None:
             raise
-        print(f"error: {message}", file=sys.stderr)
+        from hmstunet.console import printable
+
+        print(f"error: {printable(message)}", file=sys.stderr)
         sys.exit(1)
 
 

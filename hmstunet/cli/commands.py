@@ -12,6 +12,7 @@ from hmstunet.cli.options import (
     Data,
     Device,
     Json,
+    LabelClass,
     LabelFrame,
     Tile,
     Weights,
@@ -59,6 +60,7 @@ def predict(
     if heatmap_video and out is None:
         raise InputError("--heatmap-video needs --out, the folder to write it to")
     import_network()
+    from hmstunet.console import printable
     from hmstunet.inference.counter import CrowdCounter
     from hmstunet.inference.predict import Predictor
     from hmstunet.inference.regions import Regions
@@ -67,11 +69,13 @@ def predict(
         when = f" at {result['time']:.2f} s" if "time" in result else ""
         parts = "".join(f", {name} {n:.1f}" for name, n in result.get("regions", {}).items())
         text = f"{result['path']}{when}: {result['count']:.1f}{parts}"
-        print(json.dumps(result) if as_json else text, flush=True)
+        print(json.dumps(result) if as_json else printable(text), flush=True)
 
     areas = Regions(regions or [])
     counter = CrowdCounter.load(weights, device=device, backend=backend, tile=tile)
-    predictor = Predictor(counter, emit, areas, out, every, heatmap_video)
+    predictor = Predictor(
+        counter, emit, areas, out, every, heatmap_video, [weights] if weights else []
+    )
     predictor.run(paths)
     raise Exit(1 if predictor.failures else 0)
 
@@ -89,6 +93,7 @@ def evaluate(
     ] = None,
     tile: Tile = None,
     label_frame: LabelFrame = "auto",
+    label_class: LabelClass = None,
     device: Device = "auto",
     backend: Backend = "auto",
     as_json: Json = False,
@@ -96,10 +101,13 @@ def evaluate(
     """Score a model on labelled photos: MAE and RMSE (the paper's "MSE")."""
     from hmstunet.data.layouts import open_dataset
     from hmstunet.files import refuse_inside
+    from hmstunet.outputs import Outputs
 
-    dataset = open_dataset(data, label_frame)
+    dataset = open_dataset(data, label_frame, label_class)
+    outputs = Outputs([*dataset.files(), *filter(None, [weights])])
     for path in filter(None, (csv, plot, submission)):
         refuse_inside(path, [data])
+        outputs.require(path)
 
     import_network()
     from hmstunet.devices import join_world, pick_device
@@ -136,13 +144,14 @@ def check_data(
     data: Data,
     draw: Annotated[Path | None, Option(help="A folder for the photos with their points.")] = None,
     label_frame: LabelFrame = "auto",
+    label_class: LabelClass = None,
     as_json: Json = False,
 ) -> None:
     """Show what a data folder holds and what is wrong with it."""
     from hmstunet.data.check import check_dataset, describe
     from hmstunet.data.layouts import open_dataset
 
-    report = check_dataset(open_dataset(data, label_frame), draw)
+    report = check_dataset(open_dataset(data, label_frame, label_class), draw)
     print(json.dumps(report) if as_json else describe(report))
     raise Exit(1 if any(problem["fatal"] for problem in report["problems"]) else 0)
 
@@ -153,14 +162,15 @@ def export(
 ) -> None:
     """Export a model to ONNX, and check it against PyTorch."""
     import_network()
+    from hmstunet.console import printable
     from hmstunet.inference.export import export_half, export_onnx
 
     if out.suffix.lower() == ".safetensors":
         export_half(weights, out)
-        print(f"{out}: {out.stat().st_size / 1e6:.1f} MB")
+        print(f"{printable(str(out))}: {out.stat().st_size / 1e6:.1f} MB")
         return
     error = export_onnx(weights, out)
-    print(f"{out}: onnxruntime matches PyTorch to {error:.1e} on two other sizes")
+    print(f"{printable(str(out))}: onnxruntime matches PyTorch to {error:.1e} on two other sizes")
 
 
 def doctor(device: Device = "auto", as_json: Json = False) -> None:

@@ -25,6 +25,13 @@ LabelFrame = Annotated[
     Literal["auto", "upright", "stored"],
     Option(help="Whether points are on a photo as EXIF turns it, or as its pixels are stored."),
 ]
+LabelClass = Annotated[
+    str | None,
+    Option(
+        help="The classes of marks that are heads, with commas between them; * is a wildcard.",
+        show_default="head, else person, else the only one",
+    ),
+]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 

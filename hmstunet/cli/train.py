@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from hmstunet.cli.options import Backend, Device, Json, LabelFrame, print_score
+from hmstunet.cli.options import Backend, Device, Json, LabelClass, LabelFrame, print_score
 from hmstunet.cli.startup import import_network
 from hmstunet.errors import InputError
 from hmstunet.training.config import RECIPES, Precision, Schedule, ValidateOn, flag
@@ -94,6 +94,7 @@ def train(
     device: Device = "auto",
     backend: Backend = "auto",
     label_frame: LabelFrame = "auto",
+    label_class: LabelClass = None,
     as_json: Json = False,
 ) -> None:
     """Train a model. Flags override the recipe."""
@@ -107,13 +108,13 @@ def train(
 
     from hmstunet.data.layouts import open_dataset
 
-    datasets = [open_dataset(root, label_frame) for root in data]
+    datasets = [open_dataset(root, label_frame, label_class) for root in data]
 
     import_network()
     from hmstunet.devices import join_world, pick_device
     from hmstunet.training import experiment
 
-    config = experiment.resolve_config(datasets, **flags)
+    config = experiment.resolve_config(datasets, out if resume else None, **flags)
     with join_world(chosen := pick_device(device)) as world:
         for dataset in datasets:
             dataset.warn()

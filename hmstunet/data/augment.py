@@ -7,7 +7,7 @@ from PIL import Image, ImageEnhance
 
 from hmstunet.data.cache import CachedSample
 from hmstunet.data.images import Pixels
-from hmstunet.data.labels import Points
+from hmstunet.data.marks import Points
 from hmstunet.data.synthetic import draw_backdrop
 
 _GREY_SHARE = 0.15

@@ -3,22 +3,24 @@
 import hashlib
 import os
 import shutil
+import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
+from filelock import BaseFileLock, FileLock, Timeout
 
 from hmstunet.console import track
 from hmstunet.data.dataset import Sample, inside
-from hmstunet.data.images import Pixels, Resize, Size, open_image, resized_pixels
-from hmstunet.data.labels import Points
+from hmstunet.data.images import Pixels, Resize, Size, check_resize, open_image, resized_pixels
+from hmstunet.data.marks import Points
 from hmstunet.errors import InputError
 from hmstunet.files import replacing
 from hmstunet.threads import prefetch
 
-_LAYOUT = "pixels-v1"  # change it whenever a photo would decode to other pixels
+_FOLDER = "pixels-v1"
+_DECODER = 2  # raise it whenever a photo would decode to other pixels
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +30,7 @@ class CachedSample:
     file: Path
     size: Size
     points: Points
+    claim: BaseFileLock | None = None  # held while this lives, so that no other run removes files
 
     @property
     def bytes(self) -> int:
@@ -47,16 +50,19 @@ def cache_samples(
     Each photo has a file of its own, written atomically, so an interrupted call loses one at most,
     and runs with other splits of the same photos share the files.
     """
-    folder = cache_dir / _LAYOUT
+    folder = cache_dir / _FOLDER
     folder.mkdir(parents=True, exist_ok=True)
-    cached = [_plan(sample, resize, crop, folder) for sample in samples]
+    claim = FileLock(folder / f".{uuid.uuid4().hex}.claim", thread_local=False)
+    cached = [_plan(sample, resize, crop, folder, claim) for sample in samples]
     with FileLock(folder / ".lock"):
+        if not _is_in_use(folder):
+            _remove_outdated(folder, {entry.file for entry in cached})
+        claim.acquire()
         missing = {
             entry.file: (sample.path, entry)
             for sample, entry in zip(samples, cached, strict=True)
             if not entry.file.exists() or entry.file.stat().st_size != entry.bytes
         }
-        _remove_outdated(folder, set(missing))
         needed = sum(entry.bytes for _, entry in missing.values())
         if needed > (free := shutil.disk_usage(folder).free):
             raise InputError(
@@ -74,23 +80,37 @@ def _digest(*values: object) -> str:
     return hashlib.blake2b(repr(values).encode(), digest_size=10).hexdigest()
 
 
-def _plan(sample: Sample, resize: Resize, crop: int, folder: Path) -> CachedSample:
+def _plan(
+    sample: Sample, resize: Resize, crop: int, folder: Path, claim: BaseFileLock
+) -> CachedSample:
     """Where a sample is cached: `<which photo at which size>.<which version of it>`."""
     if sample.points is None:
         raise InputError(f"{sample.path}: has no labels to train on")
     size = Resize(min_side=crop)(resize(sample.size))
+    check_resize(sample.path, sample.size, size)
     # Moved onto the border instead, the points outside would pile up there as false heads.
     points = sample.points[inside(sample.points, sample.size)] * np.divide(size, sample.size)
     stat = sample.path.stat()
     which = _digest(str(sample.path.resolve()), size)
-    version = _digest(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-    return CachedSample(folder / f"{which}.{version}", size, points.astype(np.float32))
+    version = _digest(_DECODER, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+    return CachedSample(folder / f"{which}.{version}", size, points.astype(np.float32), claim)
 
 
-def _remove_outdated(folder: Path, replacements: set[Path]) -> None:
-    stems = {file.stem for file in replacements}
+def _is_in_use(folder: Path) -> bool:
+    """Whether a run holds a claim. The system lets go of one however its process ends."""
+    for file in list(folder.glob(".*.claim")):
+        try:
+            with FileLock(file, timeout=0):
+                file.unlink(missing_ok=True)
+        except Timeout:
+            return True
+    return False
+
+
+def _remove_outdated(folder: Path, current: set[Path]) -> None:
+    stems = {file.stem for file in current}
     for file in folder.iterdir():
-        if file.stem in stems or file.suffix == ".partial":
+        if (file.stem in stems and file not in current) or file.suffix == ".partial":
             file.unlink()
 
 

@@ -5,15 +5,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 
-from hmstunet.console import track
-from hmstunet.data.copies import SAME_PHOTO, SIGNATURE_LENGTH, signature
+from hmstunet.console import printable, track
+from hmstunet.data.copies import SIDE, Thumbnails, find_copies, thumbnail
 from hmstunet.data.dataset import Dataset, Sample
 from hmstunet.data.images import open_image
 from hmstunet.errors import InputError
 from hmstunet.files import refuse_inside, replacing
+from hmstunet.outputs import Outputs
 from hmstunet.threads import prefetch
 
 
@@ -21,24 +21,26 @@ def check_dataset(dataset: Dataset, draw: Path | None = None) -> dict[str, Any]:
     """Totals for each split, and every problem. `draw` is a folder for photos with their points."""
     if draw:
         refuse_inside(draw, [dataset.root])
+    outputs = Outputs(dataset.files() if draw else [])
 
-    def inspect(sample: Sample) -> NDArray[np.float32]:
+    def inspect(sample: Sample) -> Thumbnails:
         image = open_image(sample.path)
-        vector = signature(image)
+        small = thumbnail(image)
         if draw and sample.points is not None:
             name = sample.path.relative_to(dataset.root)
-            _draw_points(image, sample, draw / name.with_name(f"{name.name}.points.jpg"))
-        return vector
+            outputs.require(picture := draw / name.with_name(f"{name.name}.points.jpg"))
+            _draw_points(image, sample, picture)
+        return small
 
     photos = [(split, sample) for split, samples in dataset.splits.items() for sample in samples]
     jobs = prefetch(inspect, (sample for _, sample in photos), workers=min(os.cpu_count() or 1, 4))
-    signatures = np.zeros((len(photos), SIGNATURE_LENGTH), np.float32)
+    thumbnails = np.zeros((len(photos), SIDE, SIDE), np.uint8)
     for index, job in enumerate(track(jobs, "checking", len(photos))):
         try:
-            signatures[index] = job.result()
+            thumbnails[index] = job.result()
         except InputError as error:
             dataset.report("unreadable", error, photos[index][0])
-    _report_copies(dataset, photos, signatures)
+    _report_copies(dataset, photos, thumbnails)
 
     return {
         "name": dataset.name,
@@ -78,21 +80,21 @@ def describe(report: dict[str, Any]) -> str:
     for problem in report["problems"]:
         level = "error" if problem["fatal"] else "warning"
         lines.append(f"{level} ({problem['kind']}): {problem['message']}")
-    return "\n".join(lines)
+    return "\n".join(map(printable, lines))
 
 
 def _report_copies(
-    dataset: Dataset, photos: list[tuple[str, Sample]], signatures: NDArray[np.float32]
+    dataset: Dataset, photos: list[tuple[str, Sample]], thumbnails: Thumbnails
 ) -> None:
     """Report each photo that looks like one of an earlier split."""
     start = 0
     for samples in dataset.splits.values():
-        for index in range(start, start + len(samples)) if start else ():
-            likeness = signatures[:start] @ signatures[index]
-            if likeness.max() >= SAME_PHOTO:
-                pair = (photos[int(likeness.argmax())], photos[index])
-                first, second = (f"{s.path} ({split}, {s.heads} heads)" for split, s in pair)
-                dataset.report("duplicate", f"{first} looks the same as {second}")
+        for index, other in find_copies(
+            thumbnails[start : start + len(samples)], thumbnails[:start]
+        ):
+            pair = (photos[other], photos[start + index])
+            first, second = (f"{s.path} ({split}, {s.heads} heads)" for split, s in pair)
+            dataset.report("duplicate", f"{first} looks the same as {second}")
         start += len(samples)
 
 

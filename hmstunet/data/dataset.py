@@ -1,6 +1,7 @@
 """A data set: its labelled photos by split, and what is wrong with it."""
 
 import hashlib
+from collections.abc import Container
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 
 from hmstunet.console import log
 from hmstunet.data.images import ImageHeader, Size, read_header
-from hmstunet.data.labels import Labels, Points
+from hmstunet.data.marks import Labels, Points
 from hmstunet.errors import InputError
 
 type Frame = Literal["auto", "upright", "stored"]
@@ -19,6 +20,14 @@ type ProblemKind = Literal[
     "missing", "unreadable", "ambiguous", "misplaced", "orphaned", "outside", "duplicate", "other"
 ]
 _FATAL = ("missing", "unreadable", "ambiguous", "misplaced")
+
+
+@dataclass(frozen=True)
+class LabelOptions:
+    """What a user can say where the label files leave it open."""
+
+    frame: Frame = "auto"
+    classes: str | None = None  # the classes that are heads, as `choose_classes` takes them
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +48,16 @@ class Sample:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Identifies the photo wherever it is moved, from its length and its two ends."""
+        """Identifies the photo wherever it is moved, and changes with any of its bytes."""
+        with self.path.open("rb") as file:
+            return hashlib.file_digest(file, lambda: hashlib.blake2b(digest_size=8)).hexdigest()
+
+    def is_among(self, fingerprints: Container[str]) -> bool:
+        return self.fingerprint in fingerprints or self.format_1_fingerprint in fingerprints
+
+    @cached_property
+    def format_1_fingerprint(self) -> str:
+        """What checkpoints and runs of format 1 hold: a hash of the length and the two ends."""
         length = self.path.stat().st_size
         with self.path.open("rb") as file:
             digest = hashlib.blake2b(b"%d" % length + file.read(1 << 16), digest_size=6)
@@ -69,10 +87,13 @@ class Dataset:
     frame: Frame = "auto"
     splits: dict[str, list[Sample]] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
+    # The splits that are a public data set's own, and not just in its layout.
+    published: set[str] = field(default_factory=set)
+    sources: set[Path] = field(default_factory=set)  # the label files
+    leaves_out_marks: bool = False  # those of other classes, or of a folder that was reached twice
 
-    @property
-    def is_public(self) -> bool:
-        return self.recipe != "custom"
+    def files(self) -> list[Path]:
+        return [*self.sources, *(s.path for samples in self.splits.values() for s in samples)]
 
     def samples(self, split: str) -> list[Sample]:
         """The photos of a split, or of "all". Raises if anything keeps them from being used."""
@@ -117,7 +138,9 @@ class Dataset:
         if labels is None:
             samples.append(Sample(photo, header.size, None))
             return
-        points = self._upright_points(labels, header)
+        self.sources.update(filter(None, [source]))
+        self.leaves_out_marks |= labels.ignored > 0
+        points = self._upright_points(labels, header, split)
         if points is None:
             message = (
                 f"{source}: {photo.name} has an EXIF rotation, and the points could be for either "
@@ -126,20 +149,25 @@ class Dataset:
             self.report("ambiguous", message, split)
             return
         samples.append(Sample(photo, header.size, points))
-        self._inspect(split, samples[-1], labels, source)
+        self._inspect(split, samples[-1], labels, source, header)
 
     def _problems(self, split: str) -> list[Problem]:
         return [p for p in self.problems if split == "all" or p.split in (split, None)]
 
-    def _upright_points(self, labels: Labels, header: ImageHeader) -> Points | None:
+    def _upright_points(self, labels: Labels, header: ImageHeader, split: str) -> Points | None:
         """The points on the upright photo, or None if nothing tells which frame they are in."""
-        points, (size, orientation) = labels.points, header
-        if orientation == 1 or not len(points) or self.frame == "upright":
+        marks, size = labels.marks, header.size
+        stored_size = size[::-1] if header.orientation >= 5 else size
+        points = labels.points * np.float32(size if marks.relative else 1)
+        if header.orientation == 1 or not len(points) or self.frame == "upright":
             return points
-        turned = _turn(points, header)
+        turned = _turn(labels.points * np.float32(stored_size if marks.relative else 1), header)
         if self.frame == "stored":
             return turned
-        if labels.size == size:
+        # After a half turn, a mirroring or a square's quarter turn, the size shows nothing.
+        if marks.size in (size, None) and (
+            marks.tool_turns_photos or marks.size == size != stored_size
+        ):
             return points
         fit_upright, fit_stored = inside(points, size).mean(), inside(turned, size).mean()
         if max(fit_upright, fit_stored) == 1 > min(fit_upright, fit_stored) or (
@@ -147,24 +175,34 @@ class Dataset:
         ):
             return points if fit_upright > fit_stored else turned
         # The public sets' own tools read photos without their EXIF rotation.
-        return turned if self.is_public or (labels.size and labels.size_shows_frame) else None
+        proven = marks.stored_size_is_proof and marks.size == stored_size != size
+        return turned if proven or split in self.published else None
 
-    def _inspect(self, split: str, sample: Sample, labels: Labels, source: Path | None) -> None:
+    def _inspect(
+        self, split: str, sample: Sample, labels: Labels, source: Path | None, header: ImageHeader
+    ) -> None:
         """Report labels that do not seem to belong on their photo."""
         name, size = sample.path.name, "{} x {}".format(*sample.size)
-        outside, heads = sample.outside, sample.heads
-        if labels.size and sorted(labels.size) != sorted(sample.size):
-            message = "was made for a {} x {} photo".format(*labels.size)
+        outside, heads, points = sample.outside, sample.heads, sample.points
+        assert points is not None
+        if labels.marks.size and sorted(labels.marks.size) != sorted(sample.size):
+            message = "was made for a {} x {} photo".format(*labels.marks.size)
             self.report("misplaced", f"{source}: {message}, but {name} is {size}; resized?", split)
         elif outside > 0.1 * heads:
             message = (
                 f"{source}: {outside} of {heads} points lie outside {name} ({size}); "
                 "are x and y swapped, or was the photo resized?"
             )
-            hopeless = outside >= 10 and outside > 0.25 * heads and not self.is_public
+            hopeless = outside >= 10 and outside > 0.25 * heads and split not in self.published
             self.report("misplaced" if hopeless else "outside", message, split)
-        elif heads and min(sample.size) > 16 and _are_fractions(labels.points):
+        elif heads and min(sample.size) > 16 and _are_fractions(points):
             message = "every coordinate is between 0 and 1; give pixels, not fractions of the size"
+            self.report("misplaced", f"{source}: {message}", split)
+        elif heads and not labels.marks.relative and _are_in_units(points, header):
+            message = (
+                f"every point lies in the top left corner of {name} ({size}), as inches or "
+                "centimetres would; give pixels (in ImageJ: Analyze, Set Scale, Remove Scale)"
+            )
             self.report("misplaced", f"{source}: {message}", split)
         if labels.ignored:
             message = f"{labels.ignored} shapes on {name} are not counted as heads"
@@ -180,9 +218,16 @@ def _are_fractions(points: Points) -> bool:
     return bool(inside(points, (1, 1)).all() and (points % 1).any())
 
 
+def _are_in_units(points: Points, header: ImageHeader) -> bool:
+    """Whether the points would fit the photo in its own unit of length, or crowd into its
+    corner."""
+    shrunk = header.pixels_per_unit if header.pixels_per_unit >= 2 else 25 * (len(points) > 2)
+    return bool(shrunk and (points % 1).any() and (points * shrunk <= header.size).all())
+
+
 def _turn(points: Points, header: ImageHeader) -> Points:
     """Points on a photo's stored pixels, moved as its EXIF orientation moves the pixels."""
-    (width, height), orientation = header
+    (width, height), orientation = header.size, header.orientation
     x, y = points.T[::-1] if orientation >= 5 else points.T
     x = width - x if orientation in (2, 3, 6, 7) else x
     y = height - y if orientation in (3, 4, 7, 8) else y

@@ -1,149 +1,140 @@
-"""Pairs the photos in a user's own folder with their labels."""
+"""Reads the photos in a user's own folder, with their labels."""
 
+import functools
 import re
-import unicodedata
 from collections import defaultdict
-from dataclasses import replace
-from itertools import takewhile
-from pathlib import Path, PureWindowsPath
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
-import numpy as np
-
-from hmstunet.data.dataset import Dataset, Frame
+from hmstunet.data.dataset import Dataset, LabelOptions
+from hmstunet.data.formats.source import Source, reading
 from hmstunet.data.images import is_image
-from hmstunet.data.labels import LABEL_SUFFIXES, Labels, read_labels
+from hmstunet.data.labels import LABEL_SUFFIXES, read_marks
+from hmstunet.data.marks import Marks, choose_classes
+from hmstunet.data.pairing import PhotoIndex
 from hmstunet.errors import InputError
 from hmstunet.files import files_under
+from hmstunet.outputs import is_result
 
-_NOT_LABELS = re.compile(r"(readme|licen[cs]e|classes)\b.*\.txt", re.IGNORECASE)
+# Notes, lists of classes and of photos, and the files beside Mall's labels.
+_NOT_LABELS = re.compile(
+    r"(readme|licen[cs]e|classes|labelmap)\b.*\.txt|(mall_feat|perspective_roi)\.mat", re.IGNORECASE
+)
 _SPLIT = re.compile(r"(train|val|test)(?:ing|id|idation)?(?:_data|[0-9]{4})?")
 
 
-def read_own_folder(root: Path, frame: Frame) -> Dataset:
+def read_own_folder(root: Path, options: LabelOptions) -> Dataset:
     """Photos at any depth. Folders called train, val and test are splits; else there is "all"."""
-    files = files_under(root)
-    photos = list(filter(is_image, files))
+    dataset, split_of = Dataset(root, "labelled photos", "custom", options.frame), _splits(root)
+
+    def on_repeat(folder: Path) -> None:
+        dataset.leaves_out_marks = True
+
+    files = files_under(root, role=lambda folder: split_of(folder / "file"), on_repeat=on_repeat)
+    photos = [path for path in files if is_image(path) and not is_result(path)]
     if not photos:
         raise InputError(f"{root}: holds no photos")
-    dataset = Dataset(root, "labelled photos", "custom", frame)
-    pairing = _Pairing(dataset, photos)
+    labels = _Labels(dataset, PhotoIndex(photos, split_of))
     for path in files:
-        if path.suffix.lower() in LABEL_SUFFIXES and not _NOT_LABELS.match(path.name):
-            pairing.read(path)
-
-    has_splits = any(map(pairing.split_of, photos))
-    for error in pairing.unpaired:
+        is_label = path.suffix.lower() in LABEL_SUFFIXES and not _NOT_LABELS.match(path.name)
+        if is_label and "ImageSets" not in path.parts[len(root.parts) :]:
+            labels.read(path)
+    for error in labels.unpaired:
         dataset.report("orphaned", error)
-    for photo in photos:
-        split = pairing.split_of(photo) if has_splits else "all"
+
+    has_splits = any(map(split_of, photos))
+    splits = {photo: split_of(photo) if has_splits else "all" for photo in photos}
+    used = (marks for photo, found in labels.found.items() if splits[photo] for _, marks in found)
+    names = set().union(*(marks.class_names() for marks in used))
+    classes = choose_classes(root, names, options.classes)
+    for photo, split in splits.items():
         if split is None:
             dataset.report(
                 "orphaned", f"{photo}: is left out, being in none of train, val and test"
             )
-            continue
-        dataset.splits.setdefault(split, [])
-        found = pairing.found.get(photo, [])
-        if photo in pairing.errors:
-            dataset.report("unreadable", pairing.errors[photo], split)
-        elif not found:
-            message = f"has no labels; if it shows no people, add an empty {photo.stem}.txt"
-            if pairing.unpaired:
-                message = f"has no labels, unless they are in {pairing.unpaired[0]}"
-            dataset.report("missing", f"{photo}: {message}", split)
-        elif len(found) > 1:
-            message = f"is labelled by both {found[0][0]} and {found[1][0]}; keep one"
-            dataset.report("ambiguous", f"{photo}: {message}", split)
         else:
-            dataset.add(split, photo, found[0][1], found[0][0])
+            dataset.splits.setdefault(split, [])
+            labels.add_to_split(photo, split, classes)
+    samples = [sample for samples in dataset.splits.values() for sample in samples]
+    if samples and labels.export and not any(sample.heads for sample in samples):
+        dataset.report(
+            "missing",
+            f"{labels.export}: no photo has a head. An export may have dropped the marks, as "
+            "CVAT's to COCO drops points; for photos that really show nobody, use empty .txt files",
+        )
     return dataset
 
 
-def _key(name: str) -> str:
-    """A name as it compares across systems: macOS decomposes accents, Windows ignores case."""
-    return unicodedata.normalize("NFC", name).casefold()
-
-
-class _Pairing:
-    """Finds the photo that each label file, or each entry of one, is about."""
-
-    def __init__(self, dataset: Dataset, photos: list[Path]) -> None:
-        self.dataset = dataset
-        self.photo_folders = {photo.parent for photo in photos}
-        self.by_name: dict[str, list[Path]] = defaultdict(list)
-        for photo in photos:
-            self.by_name[_key(photo.stem)].append(photo)
-            self.by_name[_key(photo.name)].append(photo)
-        self.found: dict[Path, list[tuple[Path, Labels]]] = defaultdict(list)
-        self.errors: dict[Path, InputError] = {}
-        self.unpaired: list[InputError] = []
-
-    def split_of(self, path: Path) -> str | None:
-        folders = path.parent.relative_to(self.dataset.root).parts
+def _splits(root: Path) -> Callable[[Path], str | None]:
+    @functools.cache
+    def of_folders(folders: tuple[str, ...]) -> str | None:
         return next(
             (match[1] for name in folders if (match := _SPLIT.fullmatch(name.lower()))), None
         )
 
-    def read(self, source: Path) -> None:
-        namesakes = self._namesakes(source)
+    return lambda path: of_folders(path.parts[len(root.parts) : -1])
+
+
+class _Labels:
+    """Collects what the label files say of each photo."""
+
+    def __init__(self, dataset: Dataset, photos: PhotoIndex) -> None:
+        self.dataset, self.photos = dataset, photos
+        self.found: dict[Path, list[tuple[Path, Marks]]] = defaultdict(list)
+        self.errors: dict[Path, InputError] = {}
+        self.unpaired: list[InputError] = []
+        self.class_lists: dict[Path, Any] = {}
+        self.export: Path | None = (
+            None  # a tool's export or a table for many photos, if one is used
+        )
+
+    def read(self, path: Path) -> None:
+        namesakes = self.photos.namesakes(path)
+        if not namesakes and is_result(path):
+            return
+        source = Source(path, not namesakes, root=self.dataset.root, class_lists=self.class_lists)
         try:
-            entries = read_labels(source, by_photo=not namesakes)
+            entries = read_marks(source)
         except InputError as error:
-            self.errors.update(dict.fromkeys(namesakes, error))
+            self.errors.update(dict.fromkeys(namesakes[:2], error))
             if not namesakes:
                 self.unpaired.append(error)
             return
-        for labels in entries:
-            if namesakes and len(entries) == 1:
-                photos = namesakes
-            else:
-                photos = self._named(labels.photo, source)
+        for marks in entries:
+            one_photos = namesakes and len(entries) == 1
+            photos = namesakes if one_photos else self.photos.called(marks.photo, path)
             if len(photos) == 1:
-                self._attach(photos[0], source, labels)
+                self.found[photos[0]].append((path, marks))
+                if not one_photos or source.suffix in (".json", ".xml"):
+                    self.export = self.export or path
             elif photos:
-                self.dataset.report("ambiguous", f"{source}: fits both {photos[0]} and {photos[1]}")
+                self.dataset.report("ambiguous", f"{path}: fits both {photos[0]} and {photos[1]}")
             else:
-                what = labels.photo or "a photo of its name"
-                self.dataset.report("orphaned", f"{source}: labels {what}, which is not there")
+                what = marks.photo or "a photo of its name"
+                self.dataset.report("orphaned", f"{path}: labels {what}, which is not there")
 
-    def _attach(self, photo: Path, source: Path, labels: Labels) -> None:
-        found = self.found[photo]
-        if found and found[-1][0] == source and _key(found[-1][1].photo) == _key(labels.photo):
-            points = np.concatenate([found.pop()[1].points, labels.points])  # one name, two cases
-            labels = replace(labels, points=points)
-        found.append((source, labels))
-
-    def _namesakes(self, source: Path) -> list[Path]:
-        """The photos that share a label file's stem: beside it, else in the nearest folder."""
-        stem = _key(source.stem)
-        photos = self.by_name.get(stem) or self.by_name.get(re.sub(r"^gt_|_ann$", "", stem), [])
-        if source.parent in self.photo_folders:
-            return [photo for photo in photos if photo.parent == source.parent]
-        split = self.split_of(source)
-        photos = [photo for photo in photos if split in (None, self.split_of(photo))]
-        return _nearest(photos, source, source.parent.parts)
-
-    def _named(self, name: str, source: Path) -> list[Path]:
-        """The photos that a name or path inside a label file could mean."""
-        path = PureWindowsPath(name)  # reads both kinds of slash
-        photos = self.by_name.get(_key(path.name), [])
-        if not photos and is_image(Path(path.name)):  # converted since it was labelled
-            photos = self.by_name.get(_key(path.stem), [])
-        return _nearest(photos, source, path.parent.parts)
-
-
-def _nearest(photos: list[Path], source: Path, folders: tuple[str, ...]) -> list[Path]:
-    """The photos whose folders end most like `folders`, and of those the nearest to `source`."""
-
-    home = source.parent.parts
-
-    def closeness(photo: Path) -> tuple[int, int, bool]:
-        parts = photo.parent.parts
-        return _shared(parts[::-1], folders[::-1]), _shared(parts, home), parts == home
-
-    best = max(map(closeness, photos), default=None)
-    return [photo for photo in photos if closeness(photo) == best]
-
-
-def _shared(first: tuple[str, ...], second: tuple[str, ...]) -> int:
-    """The length of the start that two paths have in common."""
-    return sum(takewhile(bool, map(str.__eq__, first, second)))
+    def add_to_split(self, photo: Path, split: str, classes: set[str]) -> None:
+        report, found = self.dataset.report, self.found.get(photo, [])
+        if photo in self.errors:
+            return report("unreadable", self.errors[photo], split)
+        if not found:
+            message = f"has no labels; if it shows no people, add an empty {photo.stem}.txt"
+            if self.unpaired:
+                message = f"has no labels, unless they are in {self.unpaired[0]}"
+            return report("missing", f"{photo}: {message}", split)
+        (source, marks), *others = found
+        if others and others[0][0] == source:
+            message = f"has two entries for {photo.name}, as from two annotators; keep one"
+            return report("ambiguous", f"{source}: {message}", split)
+        if others:
+            message = f"is labelled by both {source} and {others[0][0]}; keep one"
+            return report("ambiguous", f"{photo}: {message}", split)
+        if marks.fault:
+            return report("ambiguous", f"{source}: {marks.fault}", split)
+        try:
+            with reading(source):
+                labels = marks.heads(source, classes)
+        except InputError as error:
+            return report("unreadable", error, split)
+        self.dataset.add(split, photo, labels, source)

@@ -13,17 +13,23 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
+from hmstunet.console import log
+from hmstunet.data.depth import eight_bits, with_low_bytes
 from hmstunet.errors import InputError, cause_of
+from hmstunet.extras import import_extra
+from hmstunet.files import require_file
 
 type Pixels = NDArray[np.uint8]  # [H, W, 3]
 type Size = tuple[int, int]  # width, height
 type ImageSource = str | os.PathLike[str] | Image.Image | Pixels
 
 MAX_PIXELS = 250_000_000
-# HEIC is listed so that such a photo is reported, rather than passed over, without Pillow's plugin.
+# A photo is enlarged past this many pixels only up to this factor. Beyond both it is a sliver.
+_LARGE, _MOST_ENLARGEMENT = 4_000_000, 16
+_HEIF_BRANDS = (b"heic", b"heix", b"hevc", b"heim", b"heis", b"mif1", b"msf1")
 IMAGE_SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif"}
-    | {".avif", ".jp2", ".ppm", ".pgm", ".heic", ".heif"}
+    | {".avif", ".jp2", ".ppm", ".pgm", ".heic", ".heif", ".hif"}
 )
 _limit_lock = threading.RLock()
 
@@ -47,6 +53,7 @@ class Resize:
 class ImageHeader(NamedTuple):
     size: Size  # upright
     orientation: int  # EXIF's: 1 if the pixels are stored upright, 5 to 8 if on their side
+    pixels_per_unit: float = 0  # a TIFF's, in which ImageJ then measures
 
 
 def is_image(path: Path) -> bool:
@@ -56,10 +63,14 @@ def is_image(path: Path) -> bool:
 def read_header(path: Path) -> ImageHeader:
     """A photo's size and orientation, without decoding it."""
     with _opened(path) as image:
-        tag = image.getexif().get(ExifTags.Base.Orientation, 1)
+        # pillow-heif turns a photo as it opens it, resets the tag, and keeps the old one here.
+        exif = image.getexif()
+        tag = image.info.get("original_orientation") or exif.get(ExifTags.Base.Orientation, 1)
         orientation = int(tag) if tag in range(1, 9) else 1
-        turned = orientation >= 5 and image.format != "TIFF"  # Pillow turns a TIFF's size itself
-        return ImageHeader((image.height, image.width) if turned else image.size, orientation)
+        turned = orientation >= 5 and image.format not in ("TIFF", "HEIF")  # whose size is upright
+        resolution = exif.get(ExifTags.Base.XResolution, 0) if image.format == "TIFF" else 0
+        size = (image.height, image.width) if turned else image.size
+        return ImageHeader(size, orientation, float(resolution))
 
 
 def open_image(source: ImageSource) -> Image.Image:
@@ -74,9 +85,14 @@ def open_image(source: ImageSource) -> Image.Image:
     if isinstance(source, Image.Image):
         _check_size("the image", source.size)
         return _to_rgb(ImageOps.exif_transpose(source))
-    with _opened(Path(source)) as image:
+    path = Path(source)
+    with _opened(path) as image:
+        # A phone's JPEG carries previews and gain maps as further frames.
+        if getattr(image, "is_animated", False) and image.format != "MPO":
+            log.warning(f"{path}: has several frames, and only the first is counted")
+        deep = with_low_bytes(image, lambda: _opened(path))
         ImageOps.exif_transpose(image, in_place=True)
-        return _to_rgb(image)
+        return _to_rgb(deep(image))
 
 
 def open_upright(path: Path) -> Image.Image:
@@ -88,9 +104,22 @@ def open_upright(path: Path) -> Image.Image:
 def resized_pixels(image: Image.Image, size: Size) -> Pixels:
     """An RGB image at `size`, as a read-only array."""
     if size != image.size:
-        _check_size(f"a {image.width} x {image.height} photo, once resized", size)
         image = image.resize(size, Image.Resampling.BICUBIC)
     return np.asarray(image)
+
+
+def check_resize(name: object, size: Size, resized: Size) -> None:
+    if (
+        resized[0] * resized[1] > _LARGE
+        and resized[1] > _MOST_ENLARGEMENT * size[1]
+        and max(size) > _MOST_ENLARGEMENT * min(size)
+    ):
+        raise InputError(
+            "{}: is {} x {}, too thin to use: it would be enlarged to {} x {}".format(
+                name, *size, *resized
+            )
+        )
+    _check_size(f"{name}, once resized", resized)
 
 
 def _check_size(name: object, size: Size) -> None:
@@ -117,15 +146,21 @@ def _opened(path: Path) -> Iterator[Image.Image]:
     """Open a file lazily. Whatever goes wrong until it is closed becomes an InputError."""
     try:
         with ExitStack() as stack:
+            require_file(path)
             file = stack.enter_context(path.open("rb"))
+            start = file.peek(12)
+            if start[4:8] == b"ftyp" and start[8:12] in _HEIF_BRANDS and b"avif" not in start[:64]:
+                import_extra("pillow_heif", "heic", f"{path}: HEIC").register_heif_opener()
             with _without_pillows_limit():
                 image = Image.open(file)
             _check_size(path, image.size)
             if image.format == "TIFF":  # it checks the limit again as it decodes
                 stack.enter_context(_without_pillows_limit())
             yield image
-    except (InputError, MemoryError):
+    except InputError:
         raise
+    except MemoryError:
+        raise InputError(f"{path}: is too large for the memory that is free") from None
     except UnidentifiedImageError as error:
         raise InputError(f"{path}: not an image in a format that Pillow reads") from error
     except Exception as error:  # decoders raise many types on damaged files
@@ -133,13 +168,8 @@ def _opened(path: Path) -> Iterator[Image.Image]:
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I;16"):  # Pillow would clip these to white, not scale them
-        return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8)).convert("RGB")
-    if image.mode in ("I", "F"):  # no depth is stated: take the smallest usual one that fits
-        values = np.nan_to_num(np.asarray(image, dtype=np.float32), copy=True)
-        peak = float(values.max())
-        values *= 255 / next(white for white in (1, 255, 65535, peak) if peak <= white)
-        return Image.fromarray(values.round().clip(0, 255).astype(np.uint8)).convert("RGB")
+    if image.mode.startswith("I") or image.mode == "F":  # Pillow would clip these, not scale them
+        return Image.fromarray(eight_bits(np.asarray(image))).convert("RGB")
     if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
         srgb = ImageCms.createProfile("sRGB")
         return (

@@ -4,13 +4,14 @@ import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from hmstunet.data.dataset import Dataset, Frame
+from hmstunet.data.dataset import Dataset, Frame, LabelOptions
 from hmstunet.data.folders import read_own_folder
 from hmstunet.data.images import is_image
 from hmstunet.data.labels import read_labels
 from hmstunet.data.tables import read_lines
 from hmstunet.errors import InputError
 from hmstunet.files import files_under
+from hmstunet.outputs import is_result
 
 FOLDS = (1, 2, 3, 4, 5)
 _PUBLISHED_IMAGES = {
@@ -24,7 +25,7 @@ _PUBLISHED_IMAGES = {
 _Reader = Callable[[Path, Frame], Dataset]
 
 
-def open_dataset(root: Path, frame: Frame = "auto") -> Dataset:
+def open_dataset(root: Path, frame: Frame = "auto", classes: str | None = None) -> Dataset:
     """Read the labels and the photos' headers in a public data set, or in a folder of your own."""
     if not root.is_dir():
         raise InputError(f"{root}: {'is not a folder' if root.exists() else 'no such folder'}")
@@ -37,8 +38,8 @@ def open_dataset(root: Path, frame: Frame = "auto") -> Dataset:
             names = ", ".join(map(str, nested))
             raise InputError(f"{root}: holds several data sets; name one of {names}")
         if nested and all(nested[0] in path.parents for path in _photos(root)):
-            return open_dataset(nested[0], frame)
-        return read_own_folder(root, frame)
+            return open_dataset(nested[0], frame, classes)
+        return read_own_folder(root, LabelOptions(frame, classes))
     dataset = reader(root, frame)
     for split, published in _PUBLISHED_IMAGES[dataset.recipe].items():
         if (found := len(dataset.splits.get(split, []))) != published:
@@ -55,7 +56,8 @@ def _recognise(root: Path) -> _Reader | None:
         return _read_shanghaitech
     if has("Train/img_*_ann.mat") or has("Test/img_*_ann.mat"):
         return _read_qnrf
-    if has("mats") and any(has(f"{split}.txt") for split in _PUBLISHED_IMAGES["nwpu"]):
+    nwpu_labels = has("mats") or (has("jsons") and has("images*"))
+    if nwpu_labels and any(has(f"{split}.txt") for split in _PUBLISHED_IMAGES["nwpu"]):
         return _read_nwpu
     if any(has(f"{split}/gt/[0-9]*.txt") for split in _PUBLISHED_IMAGES["jhu"]):
         return _read_jhu
@@ -66,7 +68,8 @@ def _recognise(root: Path) -> _Reader | None:
 
 
 def _photos(folder: Path) -> list[Path]:
-    return list(filter(is_image, files_under(folder))) if folder.is_dir() else []
+    files = files_under(folder) if folder.is_dir() else []
+    return [path for path in files if is_image(path) and not is_result(path)]
 
 
 def _add_photos(
@@ -86,6 +89,13 @@ def _add_photos(
     return sources
 
 
+def _note_size(dataset: Dataset, split: str, photos: int) -> None:
+    """A split of about the published size is the public one. Anything else only shares its
+    layout."""
+    if 0.9 <= photos / _PUBLISHED_IMAGES[dataset.recipe][split] <= 1:
+        dataset.published.add(split)
+
+
 def _report_orphans(dataset: Dataset, labels: Path, name: str, used: set[Path]) -> None:
     for source in sorted(set(labels.glob(name.format("[!.]*"))) - used):
         dataset.report("orphaned", f"{source}: labels a photo that is not there")
@@ -96,17 +106,19 @@ def _add_split(
 ) -> None:
     if photos.is_dir():
         dataset.splits[split] = []
-    used = _add_photos(dataset, split, _photos(photos), labels, name, columns)
+    found = _photos(photos)
+    _note_size(dataset, split, len(found))
+    used = _add_photos(dataset, split, found, labels, name, columns)
     _report_orphans(dataset, labels, name, used)
 
 
 def _read_shanghaitech(root: Path, frame: Frame) -> Dataset:
     dataset = Dataset(root, "ShanghaiTech A", "sha", frame)
+    part = re.search(r"part.?([ab])(?![a-z])", root.resolve().name.lower())
     for split in ("train", "test"):
         folder = root / f"{split}_data"
         labels = next(folder.glob("ground[-_]truth"), folder / "ground_truth")
         _add_split(dataset, split, folder / "images", labels, "GT_{}.mat")
-    part = re.search(r"part.?([ab])(?![a-z])", root.resolve().name.lower())
     sizes = {sample.size for samples in dataset.splits.values() for sample in samples}
     if part[1] == "b" if part else sizes == {(1024, 768)}:
         dataset.name, dataset.recipe = "ShanghaiTech B", "shb"
@@ -115,6 +127,7 @@ def _read_shanghaitech(root: Path, frame: Frame) -> Dataset:
 
 def _read_ucf_cc_50(root: Path, frame: Frame) -> Dataset:
     dataset = Dataset(root, "UCF_CC_50", "ucf-cc-50", frame)
+    dataset.published.update(_PUBLISHED_IMAGES["ucf-cc-50"])
     used = set()
     for photo in _photos(root):
         if photo.stem.isdecimal() and 1 <= int(photo.stem) <= 50:
@@ -146,12 +159,17 @@ def _read_nwpu(root: Path, frame: Frame) -> Dataset:
     dataset = Dataset(root, "NWPU-Crowd", "nwpu", frame)
     # The photos come as five archives, images_part1 to images_part5.
     photos = {photo.stem: photo for folder in root.glob("images*") for photo in _photos(folder)}
+    labels, name = (
+        (root / "mats", "{}.mat") if (root / "mats").is_dir() else (root / "jsons", "{}.json")
+    )
     used, listed = set(), set()
     for split in ("train", "val", "test"):
         if not (listing := root / f"{split}.txt").exists():
             continue
         dataset.splits[split] = []
-        for stem in (line.split()[0] for line in read_lines(listing) if line.strip()):
+        stems = [line.split()[0] for line in read_lines(listing) if line.strip()]
+        _note_size(dataset, split, len(stems))
+        for stem in stems:
             if stem in listed:
                 dataset.report("ambiguous", f"{listing}: lists {stem} a second time", split)
             elif stem not in photos:
@@ -159,9 +177,9 @@ def _read_nwpu(root: Path, frame: Frame) -> Dataset:
             elif split == "test":
                 dataset.add(split, photos[stem], None, None)
             else:
-                used |= _add_photos(dataset, split, [photos[stem]], root / "mats", "{}.mat")
+                used |= _add_photos(dataset, split, [photos[stem]], labels, name)
             listed.add(stem)
     for stem in sorted(photos.keys() - listed):
         dataset.report("orphaned", f"{photos[stem]}: is in none of the split lists")
-    _report_orphans(dataset, root / "mats", "{}.mat", used)
+    _report_orphans(dataset, labels, name, used)
     return dataset

@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from hmstunet.data.images import Pixels, Size
-from hmstunet.data.labels import Points
+from hmstunet.data.marks import Points
 
 _SKIN = [(241, 194, 160), (224, 172, 125), (176, 124, 84), (120, 80, 55)]
 

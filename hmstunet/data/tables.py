@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hmstunet.data.images import is_image
+from hmstunet.data.marks import HEAD_CLASSES, PERSON_CLASSES
 from hmstunet.errors import InputError
 
 _DELIMITERS = ("\t", ";", "|", ",", " ")
@@ -21,7 +22,13 @@ _PHOTO_COLUMNS = (
     *("filename", "file", "imagename", "imagefile", "imagepath", "filepath", "image", "img"),
     *("photo", "path", "imageid", "name", "label"),
 )
-_SUMMARIES = {"total", "totals", "grand total", "sum", "mean", "average", "sd"}
+_CLASS_COLUMNS = ("class", "classname", "category", "categoryname", "labelname", "label")
+_ANNOTATOR_COLUMNS = ("annotator", "annotatorid", "labeller", "labeler", "rater", "completedby")
+_SUMMARIES = {"total", "totals", "grand total", "subtotal", "sum", "mean", "average"}
+# What stands in a cell where a program had no number.
+_NO_NUMBER = re.compile(
+    r"[+-]?(?:nan|inf|infinity)|na|n/a|none|null|-|\?|#[a-z/0]+[!?]?", re.IGNORECASE
+)
 _NAME_THE_COLUMNS = "put a header line above the points that names the columns x and y"
 
 
@@ -33,6 +40,15 @@ class _Layout(NamedTuple):
     y: int
     photo: int | None
     header: str | None = None
+    kind: int | None = None
+    annotator: int | None = None
+
+
+class Row(NamedTuple):
+    photo: str
+    point: tuple[float, float] | None  # a photo's name alone says that it has no people
+    kind: str | None = None
+    annotator: str | None = None
 
 
 def read_lines(path: Path) -> list[str]:
@@ -42,33 +58,47 @@ def read_lines(path: Path) -> list[str]:
     return text.split("\n")
 
 
-def read_table(
-    path: Path, *, by_photo: bool = False, columns: int = 2
-) -> dict[str, list[tuple[float, float]]]:
-    """The points of a table, under the name of their photo if `by_photo`, else under "".
+def read_table(path: Path, lines: list[str], *, by_photo: bool, columns: int) -> Iterator[Row]:
+    """The rows of a table, each under the name of its photo if `by_photo`, else under "".
 
     Without a header, a row must be just x and y, after the photo's name if there is one. A format
     that is known to have more `columns` says so.
     """
-    lines = read_lines(path)
     if all(map(_is_filler, lines)) and not by_photo:
-        return {"": []}
+        return
     layout = _find_header(path, lines) or _infer_layout(path, lines, columns)
     if by_photo and layout.photo is None:
         raise InputError(f"{path}: no photo has its name, and no column `image` names any")
     rows = list(_rows(path, lines, layout))
+    _refuse_summaries(path, rows)
     decimal = _decimal_mark(path, rows, layout)
+    if layout.kind is not None and layout.kind == layout.photo:
+        # ImageJ's `Label` names the photo. Anybody else's `label` has a class that we know.
+        values = {cells[layout.kind].casefold() for _, cells in rows}
+        if by_photo or not values & {*HEAD_CLASSES, *PERSON_CLASSES}:
+            layout = layout._replace(kind=None)
 
-    points: dict[str, list[tuple[float, float]]] = {} if by_photo else {"": []}
     for line, cells in rows:
         photo = cells[layout.photo] if by_photo and layout.photo is not None else ""
         if by_photo and not photo:
             raise InputError(f"{path}, line {line}: names no photo")
-        found = points.setdefault(photo, [])
-        x, y = cells[layout.x], cells[layout.y]
-        if x or y or layout.photo is None:  # a photo's name alone says that it has no people
-            found.append((_number(path, line, x, decimal), _number(path, line, y, decimal)))
-    return points
+        x, y, point = cells[layout.x], cells[layout.y], None
+        if x or y or layout.photo is None:
+            point = _number(path, line, x, decimal), _number(path, line, y, decimal)
+        kind, annotator = (None if i is None else cells[i] for i in (layout.kind, layout.annotator))
+        yield Row(photo, point, kind, annotator)
+
+
+def _refuse_summaries(path: Path, rows: list[tuple[int, list[str]]]) -> None:
+    """A row of totals has such a word where the rows beside it have something else."""
+    for index, (line, cells) in enumerate(rows):
+        for column, cell in enumerate(cells):
+            if (word := cell.lower().rstrip(":")) in _SUMMARIES:
+                beside = rows[max(index - 1, 0) : index] + rows[index + 1 : index + 2]
+                if all(others[column] != cell for _, others in beside):
+                    raise InputError(
+                        f"{path}, line {line}: looks like a {word} row, not a point; remove it"
+                    )
 
 
 def _is_filler(line: str) -> bool:
@@ -112,9 +142,12 @@ def _find_header(path: Path, lines: list[str]) -> _Layout | None:
                 raise InputError(f"{path}, line {index + 1}: has more than one x or y column")
             if any(_point_delimiter(above) for above in lines[:index]):
                 raise InputError(f"{path}, line {index + 1}: the header comes after some points")
-            photo = next((names.index(name) for name in _PHOTO_COLUMNS if name in names), None)
+            photo, kind, annotator = (
+                next((names.index(name) for name in known if name in names), None)
+                for known in (_PHOTO_COLUMNS, _CLASS_COLUMNS, _ANNOTATOR_COLUMNS)
+            )
             x, y = map(axes.index, "xy")
-            return _Layout(delimiter, index + 1, len(cells), x, y, photo, line)
+            return _Layout(delimiter, index + 1, len(cells), x, y, photo, line, kind, annotator)
     return None
 
 
@@ -141,21 +174,27 @@ def _infer_layout(path: Path, lines: list[str], columns: int) -> _Layout:
             raise InputError(
                 f"{path}, line {index + 1}: has {len(cells) - x} numbers; {_NAME_THE_COLUMNS}"
             )
-        start = index
-        for above, text in reversed(list(enumerate(lines[:index]))):
+        for above, text in enumerate(lines[:index]):
             words = [cell for cell in _split(text.lstrip("# "), delimiter) if cell]
-            is_row = words and (_NUMBER.fullmatch(words[0]) or is_image(Path(words[0])))
-            if is_row and not _is_filler(text):
-                start = above  # not a title: let it be read, or reported, as a row
-            elif len(words) == len(cells) - first and (
+            same_width = len(words) == len(cells) - first
+            if not _is_filler(text) and _is_a_row(_split(text, delimiter), same_width):
+                return _Layout(delimiter, above, len(cells), x, x + 1, photo)  # to be reported
+            if same_width and (
                 _OTHER_AXES.search(text) or not (delimiter == " " or _is_filler(text))
-            ):  # a header, which may mean y before x
-                raise InputError(
+            ):
+                raise InputError(  # a header, which may mean y before x
                     f"{path}, line {above + 1}: cannot tell x from y in {text.strip()!r}; "
                     "name the columns x and y"
                 )
-        return _Layout(delimiter, start, len(cells), x, x + 1, photo)
+        return _Layout(delimiter, index, len(cells), x, x + 1, photo)
     raise InputError(f"{path}: found no points; {_NAME_THE_COLUMNS}")
+
+
+def _is_a_row(cells: list[str], same_width: bool) -> bool:
+    """Whether a line above the points is a point that went wrong, and not a title."""
+    words = [cell for cell in cells if cell]
+    numbers = [bool(_NUMBER.fullmatch(word) or _NO_NUMBER.fullmatch(word)) for word in words]
+    return bool(words) and (numbers[0] or is_image(Path(words[0])) or (same_width and any(numbers)))
 
 
 def _rows(path: Path, lines: list[str], layout: _Layout) -> Iterator[tuple[int, list[str]]]:
@@ -166,8 +205,6 @@ def _rows(path: Path, lines: list[str], layout: _Layout) -> Iterator[tuple[int, 
         # Between spaces a missing cell leaves no trace, and moves the others.
         if len(cells) > layout.width or (layout.delimiter == " " and 1 < len(cells) < layout.width):
             raise InputError(f"{where}: has {len(cells)} cells, not {layout.width}: {cells}")
-        if summary := _SUMMARIES.intersection(cell.lower().rstrip(":") for cell in cells):
-            raise InputError(f"{where}: looks like a {summary.pop()} row, not a point; remove it")
         if cells:
             yield layout.start + number, cells + [""] * (layout.width - len(cells))
 

@@ -14,7 +14,15 @@ from numpy.typing import NDArray
 from torch import nn
 
 from hmstunet.checkpoint import History, load_model
-from hmstunet.data.images import ImageSource, Pixels, Resize, Size, open_image, resized_pixels
+from hmstunet.data.images import (
+    ImageSource,
+    Pixels,
+    Resize,
+    Size,
+    check_resize,
+    open_image,
+    resized_pixels,
+)
 from hmstunet.data.loader import Normalize
 from hmstunet.devices import pick_device
 from hmstunet.errors import InputError
@@ -95,7 +103,11 @@ class CrowdCounter:
     def prepare(self, photo: ImageSource) -> Prepared:
         """The first half of a call: decode and resize. It may run on another thread."""
         image = open_image(photo)
-        return Prepared(resized_pixels(image, self.resize(image.size)), image.size)
+        size = self.resize(image.size)
+        check_resize(
+            photo if isinstance(photo, str | os.PathLike) else "the image", image.size, size
+        )
+        return Prepared(resized_pixels(image, size), image.size)
 
     def count(self, photo: Prepared) -> Prediction:
         """The second half of a call: run the network, in fp32."""

@@ -51,15 +51,13 @@ class Scores:
             return {"images": len(self.samples), "mae": None, "rmse": None}
         summary: dict[str, Any] = {"images": len(self.samples), "mae": self.mae, "rmse": self.rmse}
         seen = {
-            "chose this checkpoint": history.validated_on
-            if history.chosen_at_mae is not None
-            else [],
+            "chose this checkpoint": history.chosen_on,
             "trained this checkpoint": history.trained_on,
         }
         notes = []
         for role, fingerprints in seen.items():
             known = set(fingerprints)
-            if count := sum(sample.fingerprint in known for sample in self.samples):
+            if count := sum(sample.is_among(known) for sample in self.samples):
                 notes.append(f"{count} of these photos {role}")
         return summary | ({"note": "not held out: " + ", and ".join(notes)} if notes else {})
 
@@ -89,7 +87,7 @@ def samples_to_score(dataset: Dataset, split: str, history: History) -> list[Sam
     if split != "val" or split in dataset.splits:
         return dataset.samples(split)
     held_out = set(history.validated_on)
-    samples = [sample for sample in dataset.samples("all") if sample.fingerprint in held_out]
+    samples = [sample for sample in dataset.samples("all") if sample.is_among(held_out)]
     if not samples:
         raise InputError(f"{dataset.root}: has no split 'val', and did not validate these weights")
     return samples

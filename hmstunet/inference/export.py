@@ -16,8 +16,10 @@ import torch
 from hmstunet.checkpoint import load_model, save_checkpoint
 from hmstunet.console import log
 from hmstunet.errors import HMSTUNetError, InputError
+from hmstunet.extras import install_command
 from hmstunet.files import replacing
 from hmstunet.model import STRIDE, HMSTUNet
+from hmstunet.outputs import Outputs
 
 OPSET = 18
 _TRACED_SHAPE = (2, 3, 136, 200)
@@ -28,7 +30,9 @@ _TOLERANCE = 1e-3  # of the map's largest value
 def export_half(weights: Path | None, out: Path) -> None:
     """Write a checkpoint of half the size, with no training state. It loads into fp32."""
     if out.exists():
-        raise InputError(f"{out}: exists, and fp16 weights would be less than it holds")
+        raise InputError(
+            f"{out}: already exists, and a checkpoint is never replaced; choose another name"
+        )
     model, header = load_model(weights)
     save_checkpoint(out, model.half(), header)
 
@@ -37,13 +41,14 @@ def export_onnx(weights: Path | None, out: Path) -> float:
     """Write `image [B, 3, H, W] -> density [B, 1, h, w]`. Returns the largest relative error."""
     if out.suffix.lower() != ".onnx":
         raise InputError(f"{out}: the name must end in .onnx, or in .safetensors for fp16 weights")
+    Outputs(filter(None, [weights])).require(out)
     if sys.version_info >= (3, 15) and not find_spec("onnxruntime"):
         raise InputError(
             "export checks its result with onnxruntime, which has no build for Python 3.15 yet; "
             "export under Python 3.14"
         )
     if not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
-        raise InputError("export needs ONNX's packages: pip install 'hmstunet[export]'")
+        raise InputError(f"export needs ONNX's packages: {install_command('export')}")
     from onnxscript import optimizer
 
     model, header = load_model(weights, "reference")

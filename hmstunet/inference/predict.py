@@ -1,7 +1,6 @@
 """Counts the photos and videos that a user names, and writes what `--out` asks for."""
 
 import csv
-import unicodedata
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -11,7 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from hmstunet.console import log, track
+from hmstunet.console import log, printable, track
 from hmstunet.data.images import is_image
 from hmstunet.errors import InputError, is_out_of_memory
 from hmstunet.files import csv_rows, files_under, replacing
@@ -19,40 +18,8 @@ from hmstunet.inference.counter import CrowdCounter, Prediction, Prepared
 from hmstunet.inference.pictures import heat_map, plot_over_time
 from hmstunet.inference.regions import Regions
 from hmstunet.inference.video import Video, is_video
+from hmstunet.outputs import PHOTO_RESULTS, VIDEO_RESULTS, Outputs
 from hmstunet.threads import prefetch
-
-_PHOTO_OUTPUTS = (".heatmap.jpg", ".density.npy")
-_VIDEO_OUTPUTS = (".counts.csv", ".counts.png", ".heatmap.mp4")
-
-
-class OutputNames:
-    """Hands out names in a folder that clash with no input and with no other output."""
-
-    def __init__(self, folder: Path, inputs: Sequence[Path]) -> None:
-        self.folder = folder
-        self.taken: set[str] = set()
-        self.tries: dict[str, int] = {}
-        self.inputs = {_identity(path) for path in inputs if path.exists()}
-
-    def claim(self, stem: str, suffixes: Sequence[str]) -> list[Path]:
-        stem = stem.encode(errors="replace")[:200].decode(errors="ignore")  # names end at 255 bytes
-        while True:
-            self.tries[stem] = number = self.tries.get(stem, 0) + 1
-            name = stem if number == 1 else f"{stem}-{number}"
-            paths = [self.folder / (name + suffix) for suffix in suffixes]
-            # Names that differ only in case are one file on macOS and Windows.
-            keys = {unicodedata.normalize("NFC", path.name).casefold() for path in paths}
-            if not keys & self.taken and not any(map(self._is_input, paths)):
-                self.taken |= keys
-                return paths
-
-    def _is_input(self, path: Path) -> bool:
-        return path.exists() and _identity(path) in self.inputs
-
-
-def _identity(path: Path) -> tuple[int, int]:
-    stat = path.stat()
-    return stat.st_dev, stat.st_ino
 
 
 @dataclass
@@ -65,18 +32,25 @@ class Predictor:
     out: Path | None = None
     every: float = 0.0
     heatmap_video: bool = False
+    other_inputs: Sequence[Path] = ()  # such as the weights
     failures: int = field(default=0, init=False)
 
     def run(self, paths: Sequence[Path]) -> None:
         files = [file for path in dict.fromkeys(paths) for file in self._expand(path)]
-        names = OutputNames(self.out, files + self.regions.paths) if self.out else None
+        names = Outputs([*files, *self.regions.paths, *self.other_inputs]) if self.out else None
         if photos := [file for file in files if not is_video(file)]:
             self._count_photos(photos, names)
         for file in filter(is_video, files):
             try:
                 self._count_video(file, names)
             except InputError as error:
-                self._fail(error)
+                self._fail(error if str(file) in str(error) else f"{file}: {error}")
+            except MemoryError:
+                self._fail(f"{file}: is too large for the memory that is free")
+
+    def _claim(self, names: Outputs, stem: str, suffixes: Sequence[str]) -> list[Path]:
+        assert self.out is not None
+        return names.claim(self.out, stem, suffixes)
 
     def _fail(self, message: object) -> None:
         log.error(message)
@@ -94,7 +68,7 @@ class Predictor:
             file
             for file in files_under(path)
             if (is_image(file) or is_video(file))
-            and not file.name.endswith(_PHOTO_OUTPUTS + _VIDEO_OUTPUTS)
+            and not file.name.endswith(PHOTO_RESULTS + VIDEO_RESULTS)
             and not (masks and file.resolve() in masks)
         ]
         if not files:
@@ -116,21 +90,25 @@ class Predictor:
         result = {"path": str(path), **where, "count": count}
         self.emit(result | {"regions": regions} if regions else result)
 
-    def _count_photos(self, paths: list[Path], names: OutputNames | None) -> None:
+    def _count_photos(self, paths: list[Path], names: Outputs | None) -> None:
         with ExitStack() as stack:
             if names:
-                write_row = stack.enter_context(csv_rows(*names.claim("counts", [".csv"])))
+                write_row = stack.enter_context(csv_rows(*self._claim(names, "counts", [".csv"])))
                 write_row("path", "count", *self._region_columns(), "heatmap")
             jobs = zip(paths, prefetch(self.counter.prepare, paths), strict=True)
             for path, job in track(jobs, "counting", len(paths)):
                 try:
                     prediction, regions = self._count(path, photo := job.result())
+                    if names:
+                        picture, density = self._claim(names, path.stem, PHOTO_RESULTS)
+                        _save_photo_results(picture, density, photo, prediction)
                 except InputError as error:
                     self._fail(error)
                     continue
+                except MemoryError:
+                    self._fail(f"{path}: is too large for the memory that is free")
+                    continue
                 if names:
-                    picture, density = names.claim(path.stem, _PHOTO_OUTPUTS)
-                    _save_photo_results(picture, density, photo, prediction)
                     write_row(path, prediction.count, *regions.values(), picture.name)
                 self._emit(path, prediction.count, regions)
 
@@ -138,11 +116,11 @@ class Predictor:
         reserved = ("path", "frame", "time", "count", "heatmap")
         return [f"region {name}" if name in reserved else name for name in self.regions.names]
 
-    def _count_video(self, path: Path, names: OutputNames | None) -> None:
+    def _count_video(self, path: Path, names: Outputs | None) -> None:
         with ExitStack() as stack:
             video = stack.enter_context(Video(path))
             if names:
-                table, plot, movie = names.claim(path.stem, _VIDEO_OUTPUTS)
+                table, plot, movie = self._claim(names, path.stem, VIDEO_RESULTS)
                 stack.callback(self._plot, table, plot, path.name)  # also when interrupted
                 write_row = stack.enter_context(csv_rows(table))
                 write_row("frame", "time", "count", *self._region_columns())
@@ -150,7 +128,7 @@ class Predictor:
             frames = prefetch(
                 lambda frame: (frame, self.counter.prepare(frame.pixels)), video.frames(self.every)
             )
-            for job in track(frames, path.name, video.samples(self.every)):
+            for job in track(frames, printable(path.name), video.samples(self.every)):
                 frame, photo = job.result()
                 prediction, regions = self._count(path, photo)
                 if names:

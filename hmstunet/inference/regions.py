@@ -15,8 +15,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from hmstunet.data.formats.labelme import labelme_size
+from hmstunet.data.formats.source import reading
 from hmstunet.data.images import Size, is_image, open_image, open_upright
-from hmstunet.data.labels import labelme_size, reading
 from hmstunet.errors import InputError
 from hmstunet.inference.counter import Prediction
 
@@ -135,6 +136,16 @@ def _read_labelme(path: Path) -> Iterator[tuple[str, Region]]:
         yield name, Region(path, size, parts)
 
 
+def _are_shades(values: NDArray[Any], found: NDArray[Any]) -> bool:
+    """Whether most values only ever fringe another. A region, however small, is flat or alone."""
+    corner, others = values[:-1, :-1], (values[1:, :-1], values[:-1, 1:], values[1:, 1:])
+    flat = np.logical_and.reduce([corner == other for other in others])
+    touching = [(corner != other) & (corner != 0) & (other != 0) for other in others]
+    pairs = zip(touching, others, strict=True)
+    fringes = np.concatenate([side[where] for where, other in pairs for side in (corner, other)])
+    return 2 * len(np.setdiff1d(fringes, corner[flat])) >= len(found) - 1
+
+
 def _read_mask(path: Path) -> Iterator[tuple[str, Region]]:
     """Black or transparent is outside, and every other value or colour is a region."""
     image = open_upright(path)
@@ -144,12 +155,9 @@ def _read_mask(path: Path) -> Iterator[tuple[str, Region]]:
         rgba = np.asarray(image.convert("RGBA"))
         values = (rgba[..., :3] @ np.array([1 << 16, 1 << 8, 1], np.int32)) * (rgba[..., 3] > 127)
         name = "#{:06x}"
-    found, areas = np.unique(values, return_counts=True)
+    found = np.unique(values)
     # JPEG and soft brushes leave many shades, each on a few pixels, around a white region.
-    shades = len(found) > 2 and (
-        len(found) > _MOST_COLOURS or np.median(areas) < 1e-3 * values.size
-    )
-    if shades:
+    if len(found) > _MOST_COLOURS or (len(found) > 2 and _are_shades(values, found)):
         grey = np.asarray(open_image(path).convert("L")) * (values > 0)
         if ((grey > 32) & (grey < 224)).mean() < 0.05 and (
             (grey >= 224).sum() > (grey > 32).sum() / 2

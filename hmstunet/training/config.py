@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from hmstunet.errors import InputError
+from hmstunet.limits import MAXIMA
 
 Precision = Literal["auto", "fp32", "bf16"]
 Schedule = Literal["constant", "cosine"]
@@ -81,6 +82,7 @@ class TrainConfig:
     max_side: int = 0
     long_side: int = 0
     label_frame: Literal["auto", "upright", "stored"] = "auto"
+    label_class: str | None = None
     fold: int | None = None
     drop_test_copies: bool = False
     rescale: float = 1.0
@@ -123,6 +125,9 @@ class TrainConfig:
         for name in ("jitter", "blank", "focus", "average"):
             if not 0 <= (value := getattr(self, name)) < 1:
                 raise InputError(f"{flag(name)} must be at least 0 and under 1, got {value}")
+        for name, most in MAXIMA.items():
+            if (value := getattr(self, name)) > most:
+                raise InputError(f"{flag(name)} must be at most {most}, got {value}")
         if not 0 < self.lr < math.inf:
             raise InputError(f"--lr must be more than 0, got {self.lr}")
         if self.crop < 64 or self.crop % 8:

@@ -28,24 +28,35 @@ from hmstunet.training.trainer import Trainer
 from hmstunet_kernels.machine import default_cache_dir
 
 
-def resolve_config(datasets: Sequence[Dataset], **flags: Any) -> TrainConfig:
+def resolve_config(
+    datasets: Sequence[Dataset], resumed: Path | None = None, **flags: Any
+) -> TrainConfig:
     """Flags override the recipe, which by default is the first data set's.
 
     When fine-tuning, the model is the checkpoint's. So are the crop and the resizing, unless a
-    public data set's recipe or a flag sets them.
+    public data set's recipe or a flag sets them. A run that is `resumed` has all that in its own
+    folder, and needs the checkpoint no more.
     """
     recipe = flags.pop("recipe", datasets[0].recipe)
-    if recipe == "refine" and "weights" not in flags:
-        raise InputError("--recipe refine goes on from a trained model; give it with --weights")
-    if "weights" in flags:
+    folders = [RunFolder(path) for path in (resumed, resumed / "fold1")] if resumed else []
+    own = next((folder for folder in folders if folder.settings()), None)
+    settings = own.settings() if own else None
+    if own and settings and settings["weights"]:
+        header = checkpoint.load_header(own.last)
+        flags.setdefault("weights", Path(settings["weights"]))
+    elif "weights" in flags:
         header = checkpoint.load_header(flags["weights"])
-        for name, value in asdict(header.model).items():
-            if flags.setdefault(name, value) != value:
-                raise InputError(
-                    f"{flags['weights']}: was trained with {flag(name)} {value}, not {flags[name]}"
-                )
-        if recipe == "custom":
-            flags = {"crop": header.tile, **asdict(header.resize)} | flags
+    elif recipe == "refine":
+        raise InputError("--recipe refine goes on from a trained model; give it with --weights")
+    else:
+        return from_recipe(recipe, **flags)
+    for name, value in asdict(header.model).items():
+        if flags.setdefault(name, value) != value:
+            raise InputError(
+                f"{flags['weights']}: was trained with {flag(name)} {value}, not {flags[name]}"
+            )
+    if recipe in ("custom", "refine"):
+        flags = {"crop": header.tile, **asdict(header.resize)} | flags
     return from_recipe(recipe, **flags)
 
 
@@ -76,9 +87,11 @@ def train(
             stack.enter_context(locked(out))
             folder.check_usable(resume)
             if resume:
-                folder.check_same(config, splits.summary())
+                folder.check_same(config)
 
         world.on_main(claim_folder)
+        if resume:
+            splits = folder.same_photos(splits, any(d.leaves_out_marks for d in datasets))
         try:
             _fit(datasets, splits, config, folder, device, world)
         except (RuntimeError, MemoryError) as error:

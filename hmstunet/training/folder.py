@@ -15,17 +15,20 @@ import torch
 from filelock import FileLock, Timeout
 
 import hmstunet
+from hmstunet import checkpoint
 from hmstunet.console import log
 from hmstunet.errors import InputError, cause_of
 from hmstunet.files import replacing
 from hmstunet.training.config import TrainConfig, flag
+from hmstunet.training.splits import Splits
 from hmstunet_kernels import Tuning
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # A resumed run may move to another machine, change its length, or find its first weights elsewhere.
 _MAY_CHANGE = {
     *("device", "backend", "precision", "accumulate", "checkpointing", "cuda_graph", "cache_dir"),
     *("tune", "epochs", "max_steps", "test", "weights", "encoder_weights"),
+    *("label_frame", "label_class"),  # The summary of the photos shows if they change any label.
 }
 
 
@@ -88,9 +91,59 @@ class RunFolder:
             )
         if names:
             self._read_record()
+        # A kill before the first save of `last` leaves one epoch, which is simply trained again.
+        epochs = len(self.metrics.read_bytes().splitlines()) if self.metrics.exists() else 0
+        if not self.last.exists() and (
+            epochs > 1 or (self.best.exists() and not self._best_is_from_first_epoch())
+        ):
+            advice = f"; to go on from its best weights, give --weights {self.best} and a new --out"
+            raise InputError(
+                f"{self.last}: is missing, so this run cannot resume, and starting afresh would "
+                f"replace its results{advice * self.best.exists()}"
+            )
 
-    def check_same(self, config: TrainConfig, photos: str) -> None:
-        """Refuse to resume with settings or photos that would make it another experiment."""
+    def _best_is_from_first_epoch(self) -> bool:
+        try:
+            first = json.loads(self.metrics.read_bytes())
+            return bool(
+                first["epoch"] == 1
+                and first["step"] == checkpoint.load_header(self.best).history.step
+            )
+        except (OSError, KeyError, TypeError, ValueError):
+            return False
+
+    def settings(self) -> dict[str, Any] | None:
+        """Those of a run that can resume here, if there is one."""
+        return (
+            self._read_record()["settings"] if self.record.exists() and self.last.exists() else None
+        )
+
+    def same_photos(self, splits: Splits, leaves_out_marks: bool) -> Splits:
+        """The splits with which this run goes on. Refuses other photos or labels."""
+        if not self.record.exists():
+            return splits
+        record = self._read_record()
+        version, before = record["format_version"], record["photos"]
+        if splits.summary(version) == before:
+            return splits
+        if self.last.exists() and (
+            same := splits.as_divided_in(checkpoint.load_header(self.last).history)
+        ):
+            if same.summary(version) == before:
+                return same
+            # Format 1 counted every class of marks, and a linked folder as often as it was reached.
+            if version == 1 and leaves_out_marks:
+                log.warning(
+                    f"{self.path}: began with marks that are now left out; going on without"
+                )
+                return same
+        raise InputError(
+            f"{self.path}: cannot resume with other photos or labels: "
+            f"the data was {before}, now {splits.summary(version)}"
+        )
+
+    def check_same(self, config: TrainConfig) -> None:
+        """Refuse to resume with settings that would make it another experiment."""
         if not self.record.exists():
             return
         record = self._read_record()
@@ -98,10 +151,8 @@ class RunFolder:
         changes = {
             name: f"{flag(name)} was {before[name]}, now {value}"
             for name, value in _settings(config).items()
-            if value != before[name]
+            if value != before.get(name)
         }
-        if photos != record["photos"]:
-            changes["photos"] = f"the data was {record['photos']}, now {photos}"
         if refused := [text for name, text in changes.items() if name not in _MAY_CHANGE]:
             raise InputError(
                 f"{self.path}: cannot resume with other settings: {'; '.join(refused)}"

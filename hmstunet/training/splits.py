@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from hmstunet.checkpoint import History
 from hmstunet.console import log
 from hmstunet.data.copies import without_copies
 from hmstunet.data.dataset import Dataset, Sample
@@ -20,13 +21,27 @@ class Splits:
     val: list[Sample]
     test: list[Sample]  # empty unless the run is to end with a test
 
-    def summary(self) -> str:
+    def summary(self, format_version: int = 2) -> str:
         """Changes when any photo or label that the run learns from does."""
         digest = hashlib.blake2b(digest_size=6)
         for sample in self.train + self.val:
-            digest.update(sample.fingerprint.encode() + np.asarray(sample.points).tobytes())
+            photo = sample.format_1_fingerprint if format_version == 1 else sample.fingerprint
+            digest.update(photo.encode() + np.asarray(sample.points).tobytes())
         sizes = f"{len(self.train)} training and {len(self.val)} validation photos"
         return f"{sizes} ({digest.hexdigest()})"
+
+    def as_divided_in(self, history: History) -> "Splits | None":
+        """These photos, divided as a run divided them. None if they are not that run's."""
+        photos, validated = self.train + self.val, set(history.validated_on)
+        val = [sample for sample in photos if sample.is_among(validated)]
+        train = [sample for sample in photos if not sample.is_among(validated)]
+        known = validated | set(history.trained_on)
+        if len({s.fingerprint for s in val}) != len(validated) or not all(
+            s.is_among(known) for s in train
+        ):
+            return None
+        unchanged = {s.fingerprint for s in val} == {s.fingerprint for s in self.val}
+        return self if unchanged or not train else Splits(train, val, self.test)
 
 
 def choose_splits(datasets: Sequence[Dataset], config: TrainConfig) -> Splits:
@@ -73,7 +88,8 @@ def _without_test_copies(dataset: Dataset, train: list[Sample]) -> list[Sample]:
     kept = without_copies(train, dataset.splits["test"])
     if not kept:
         raise InputError(f"{dataset.root}: every training photo is also in the test split")
-    if names := [sample.path.name for sample in train if sample not in kept]:
+    remaining = set(kept)
+    if names := [sample.path.name for sample in train if sample not in remaining]:
         log.info(f"leaving out training photos that are also test photos: {', '.join(names)}")
     return kept
 

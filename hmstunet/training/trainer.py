@@ -67,12 +67,7 @@ class Trainer:
         self.loader = CropLoader(samples, config.crop, config.batch_size, config.seed, augmentation)
         self.total_steps = config.total_steps(self.loader.steps_per_epoch)
         self.val_every = config.val_every or self._affordable_val_every(resize)
-        earlier = checkpoint.load_header(config.weights).history if config.weights else History()
-        history = History(
-            fold=config.fold,
-            trained_on=sorted({*earlier.trained_on, *(s.fingerprint for s in splits.train)}),
-            validated_on=[sample.fingerprint for sample in splits.val],
-        )
+        history = self._history()
         self.header = Header(model.config, config.crop, resize, history)
         self.average = WeightAverage(model, config.average) if config.average else None
         self.candidate = self.average.model if self.average else model  # for best.safetensors
@@ -119,6 +114,25 @@ class Trainer:
                     self.average.update(self.step)
                 bar.advance(task)
                 self._after_step()
+            if not self.world.on_main(self.folder.best.exists):
+                log.warning(f"{self.folder.best}: is missing, so the last weights take its place")
+                self._save_epoch_on_main(self._validate() if self.splits.val else None)
+
+    def _history(self) -> History:
+        """Every photo that these weights, or those that they started from, have seen."""
+        if self.folder.last.exists():
+            earlier = checkpoint.load_header(self.folder.last).history
+            chose = earlier.chose_ancestors
+        else:
+            weights = self.config.weights
+            earlier = checkpoint.load_header(weights).history if weights else History()
+            chose = earlier.chosen_on
+        return History(
+            fold=self.config.fold,
+            trained_on=sorted({*earlier.trained_on, *(s.fingerprint for s in self.splits.train)}),
+            validated_on=[sample.fingerprint for sample in self.splits.val],
+            chose_ancestors=sorted(set(chose)),
+        )
 
     def tune(self, keep: Tuning | None) -> Tuning:
         """Let the device choose the kernels, on the run's first batch."""
@@ -177,7 +191,7 @@ class Trainer:
         if self.world.is_main:
             self._report(metrics, scores)
         self.monitor.check(self.total_steps)
-        self.world.on_main(lambda: self._save_epoch(scores, finished))
+        self._save_epoch_on_main(scores, finished)
         self.lap = (time.monotonic(), self.step)
 
     def _validate(self) -> Scores:
@@ -204,6 +218,9 @@ class Trainer:
             + (f", validation MAE {scores.mae:.1f} and RMSE {scores.rmse:.1f}" if scores else "")
             + f", {left} left"
         )
+
+    def _save_epoch_on_main(self, scores: Scores | None, finished: bool = True) -> None:
+        self.world.on_main(lambda: self._save_epoch(scores, finished))
 
     def _save_epoch(self, scores: Scores | None, finished: bool) -> None:
         due = finished or time.monotonic() - self.saved_at >= _SAVE_INTERVAL

@@ -67,7 +67,7 @@ def test_the_table_on_the_data_page(workspace):
 
 
 def test_the_counting_page(cli, workspace, capsys):
-    pytest.importorskip("cv2")
+    pytest.importorskip("av")
     save_photo(workspace / "photo.jpg"), save_photo(workspace / "more-photos/photo.jpg")
     Image.new("1", (150, 100), 1).save("gate.png")
     labelme(workspace, [("stage", "rectangle", [(0, 0), (50, 50)])], (150, 100))

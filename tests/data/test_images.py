@@ -21,7 +21,7 @@ def assert_same(image, expected):
 @pytest.mark.parametrize(("name", "photo"), [("a.png", PHOTO), ("a.tif", GREY), ("a.webp", PHOTO)])
 def test_exif_rotation_is_undone(tmp_path, name, photo, orientation):
     as_stored(photo, orientation).save(tmp_path / name, exif=exif(orientation), lossless=True)
-    assert read_header(tmp_path / name) == (photo.size, orientation)
+    assert read_header(tmp_path / name)[:2] == (photo.size, orientation)
     assert_same(open_image(tmp_path / name), photo)
 
 

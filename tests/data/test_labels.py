@@ -5,7 +5,8 @@ import pytest
 from scipy.io import savemat
 
 from harness.media import real_data
-from hmstunet.data.labels import read_labels
+from hmstunet.data.formats.source import Source
+from hmstunet.data.labels import read_labels, read_marks
 from hmstunet.errors import InputError
 
 POINTS = [[10.0, 20.0], [30.5, 5.0]]
@@ -54,12 +55,13 @@ def test_other_arrays_are_refused(tmp_path, array, message):
 
 
 @pytest.mark.parametrize("suffix", ["npy", "mat", "json", "xml"])
-def test_a_damaged_file_is_named_and_an_empty_one_has_no_people(tmp_path, suffix):
+def test_a_damaged_file_is_named_and_so_is_an_empty_one(tmp_path, suffix):
     (path := tmp_path / f"a.{suffix}").write_text("<{ not a label file")
     with pytest.raises(InputError, match=f"a.{suffix}"):
         read_labels(path)
     path.write_text("")
-    assert points_of(path) == [[]]
+    with pytest.raises(InputError, match="has no bytes"):
+        read_labels(path)
 
 
 def test_labelme_gives_its_points_or_else_its_centres(tmp_path):
@@ -96,13 +98,18 @@ def test_coco_counts_only_people(tmp_path):
     categories = [{"id": 1, "name": "Person"}, {"id": 2, "name": "car"}]
     assert points_of(write_json(tmp_path, coco(*boxes, categories=categories))) == [POINTS[:1], []]
     categories[0]["name"] = "adult"
-    with pytest.raises(InputError, match=r"mixes \['adult', 'car'\]"):
+    with pytest.raises(InputError, match=r"classes 'adult', 'car'.*--label-class"):
         read_labels(write_json(tmp_path, coco(*boxes, categories=categories)))
 
 
 def test_the_tools_own_sample_files():
     folder = real_data("formats")
-    assert points_of(folder / "labelme.json") == [[[345, 174]]]
-    assert points_of(folder / "cvat_task.xml") == [[[2, 3]], [[1, 2], [3, 4], [5, 6]]]
-    assert points_of(folder / "coco_keypoints.json") == [[[0, 2], [4, 1]]]
+
+    def of_every_class(name):
+        found = read_marks(Source(folder / name))
+        return [marks.heads(folder, marks.class_names()).points.tolist() for marks in found]
+
+    assert of_every_class("labelme.json") == [[[345, 174]]]
+    assert of_every_class("cvat_task.xml") == [[[2, 3]], [[1, 2], [3, 4], [5, 6]]]
+    assert of_every_class("coco_keypoints.json") == [[[0, 2], [4, 1]]]
     assert len(points_of(folder / "qnrf_img_0001_ann.mat")[0]) > 400

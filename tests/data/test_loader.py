@@ -88,13 +88,15 @@ def test_only_changed_or_damaged_entries_are_decoded_again(samples, tmp_path, mo
     dotted(samples[0].path, shade=77)
     first[1].file.write_bytes(b"cut short")
     first[2].file.rename(first[2].file.with_name(f".{first[2].file.name}.partial"))
+    del first  # While a run uses the cache, nothing is removed from it.
 
     decoded, open_image = [], cache.open_image
     monkeypatch.setattr(cache, "open_image", lambda path: decoded.append(path) or open_image(path))
     second = cache_samples(samples, Resize(), 64, tmp_path / "cache")
     assert sorted(decoded) == [sample.path for sample in samples[:3]]
     assert [entry.pixels()[..., 0].min() for entry in second] == [77, 1, 2, 3, 4]
-    left = {file for file in second[0].file.parent.iterdir() if file.name != ".lock"}
+    left = {file for file in second[0].file.parent.iterdir() if file.suffix != ".claim"}
+    left.discard(second[0].file.with_name(".lock"))
     assert left == {entry.file for entry in second}
 
 

@@ -9,7 +9,7 @@ POINTS = [[12.5, 30.25], [1204.75, 8.0]]
 def read(tmp_path, text, **options):
     (tmp_path / "a.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
     return {
-        labels.photo: labels.points.tolist()
+        labels.marks.photo: labels.points.tolist()
         for labels in read_labels(tmp_path / "a.csv", **options)
     }
 
@@ -39,6 +39,9 @@ def read(tmp_path, text, **options):
         "# y x\n3.025e+01 1.25e+01\n# 1 1\n8.0e+00 1.20475e+03\n",
         "x,y\n12.5,30.25\nx,y\n1204.75,8\n",
         'x,y,note\n12.5,30.25,"two\nlines"\n1204.75,8,\n',
+        "camera,x,y\nHD,12.5,30.25\nSD,1204.75,8\n",
+        "zone,x,y\nTotal,12.5,30.25\nTotal,1204.75,8\n",
+        "x,y,label\n12.5,30.25,head\n5,5,car\n1204.75,8,Head\n",
         "Café\nx,y\n12.5,30.25\n1204.75,8\n".encode("cp1252"),
     ],
 )
@@ -62,6 +65,10 @@ def test_an_empty_table_means_no_people(tmp_path, text):
         ("x;y\n12,5;30\n4.5;8\n", "line 3: '4.5' is not a number with ','"),
         ("x,y\n12,30\n#DIV/0!,8\n", "line 3: expected a coordinate, got '#DIV/0!'"),
         ("x,y\n12,30\nnan,8\n", "line 3: expected a coordinate, got 'nan'"),
+        ("NaN 20\n40 8\n", "line 1: expected a coordinate, got 'NaN'"),
+        ("Gate\n#N/A,20\n40,8\n", "line 2: expected a coordinate, got '#N/A'"),
+        ("abc 20\n40 8\n", "line 1: expected a coordinate, got 'abc'"),
+        ("x,y,note\n1,2,\n3,4,\n4,6,Total\n", "line 4: looks like a total row"),
         ("12,\n40,8\n", "line 1: expected a coordinate, got ''"),
         ("id x y size\n1 12 30\n", "line 2: has 3 cells, not 4"),
         (" ,Label,X,Y\n1,,12,30\n2,Mean,12,30\n", "line 3: looks like a mean row"),

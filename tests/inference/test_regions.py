@@ -79,3 +79,13 @@ def test_what_marks_no_region_is_refused(tmp_path):
         labelme(tmp_path, [("a", "line", [(0, 0), (5, 5)])])
     with pytest.raises(InputError, match=r"is 203 x 131, but .* drawn on 131 x 203"):
         labelme(tmp_path, [("a", "rectangle", [(0, 0), (5, 5)])], (HEIGHT, WIDTH))(RANDOM)
+
+
+@pytest.mark.parametrize("side", [1, 5])
+def test_small_regions_of_a_mask_are_kept(tmp_path, side):
+    mask = np.zeros((400, 400, 3), np.uint8)
+    mask[:200] = 255
+    for index, colour in enumerate([(255, 0, 0), (0, 255, 0), (0, 0, 255)]):
+        mask[300 : 300 + side, 50 * index : 50 * index + side] = colour
+    Image.fromarray(mask).save(tmp_path / "zones.png")
+    assert len(Regions([tmp_path / "zones.png"]).names) == 4

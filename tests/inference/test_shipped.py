@@ -32,8 +32,9 @@ def test_no_test_photo_was_seen_and_real_crowds_are_counted(counter):
     dataset = open_dataset(real_data("ShanghaiTech/part_A_final"))
     history, photos = counter.history, dataset.samples("train")
     unseen = dataset.samples("test") + [photos[n - 1] for n in (2, 60, 97, 121, 139, 154)]
-    assert not {s.fingerprint for s in unseen} & {*history.trained_on, *history.validated_on}
-    held_out = [sample for sample in photos if sample.fingerprint in history.validated_on]
+    seen = {*history.trained_on, *history.validated_on}
+    assert not any(sample.is_among(seen) for sample in unseen)
+    held_out = [sample for sample in photos if sample.is_among(history.validated_on)]
     scores = evaluate(counter, held_out[:6])
     assert scores.mae < 0.25 * scores.true.mean()
 

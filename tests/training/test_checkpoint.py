@@ -46,7 +46,13 @@ def with_metadata(source, target, **changes):
     with safe_open(source, "pt") as file:
         metadata = json.loads(file.metadata()["hmstunet"])
     metadata |= {k: metadata[k] | v if isinstance(v, dict) else v for k, v in changes.items()}
+    if metadata["format_version"] == 1:
+        del metadata["crc32"]["header"]
     save_file(load_file(source), target, {"hmstunet": json.dumps(metadata)})
+
+
+def in_format_1(source, target, **changes):
+    with_metadata(source, target, format_version=1, **changes)
 
 
 def flip_a_bit(source, target):
@@ -64,10 +70,16 @@ def flip_a_bit(source, target):
         (lambda _, target: torch.save({"a": torch.ones(1)}, target), "not a safetensors"),
         (lambda _, target: save_file({"a": torch.ones(1)}, target), "not an hmstunet checkpoint"),
         (flip_a_bit, "checksum"),
-        (lambda *paths: with_metadata(*paths, format_version=2), "upgrade hmstunet"),
+        (lambda *paths: with_metadata(*paths, format_version=3), "upgrade hmstunet"),
+        (lambda *paths: with_metadata(*paths, resize={"long_side": 2}), "match its checksum"),
+        (
+            lambda *paths: in_format_1(*paths, resize={"long_side": 10**9}),
+            "long_side is 1000000000",
+        ),
+        (lambda *paths: in_format_1(*paths, resize={"min_side": -4}), "min_side is -4"),
         (lambda *paths: with_metadata(*paths, tile=None), "description is unreadable"),
-        (lambda *paths: with_metadata(*paths, model={"decoder_width": 9}), "do not fit"),
-        (lambda *paths: with_metadata(*paths, model={"encoder": "hf-hub:a/b"}), "unknown encoder"),
+        (lambda *paths: in_format_1(*paths, model={"decoder_width": 9}), "do not fit"),
+        (lambda *paths: in_format_1(*paths, model={"encoder": "hf-hub:a/b"}), "unknown encoder"),
     ],
 )
 def test_a_bad_checkpoint_is_named(weights, tmp_path, damage, message):
