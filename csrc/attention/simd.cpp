@@ -9,8 +9,8 @@
 // behind, while everything is still in cache, and reads them mirrored. A thread computes for itself
 // the weights of the rows just outside its range, and so waits for no other.
 
-#include "attention/attention.h"
 #include "common/simd.h"
+#include "attention/attention.h"
 
 namespace hmstunet {
 namespace {

@@ -59,7 +59,7 @@ inline std::map<std::string, Entry*>& entries() {
 }  // namespace hmstunet
 
 // Defines the entry point `name`, whose body reads `fields`.
-#define ENTRY(name)                                                          \
-  int64_t name##_entry(const Fields& fields);                                \
+#define ENTRY(name)                                                            \
+  int64_t name##_entry(const Fields& fields);                                  \
   const bool name##_is_listed = entries().emplace(#name, name##_entry).second; \
   int64_t name##_entry(const Fields& fields)

@@ -126,7 +126,8 @@ SIMD_INLINE void transpose(int rows, int columns, Source source, Emit emit) {
     each_vector(columns, [&](int left, int width) SIMD_LAMBDA {
       Lanes block[kLanes];
       SIMD_UNROLL
-      for (int i = 0; i < kLanes; ++i) block[i] = i < height ? source(top + i, left, width) : Lanes{};
+      for (int i = 0; i < kLanes; ++i)
+        block[i] = i < height ? source(top + i, left, width) : Lanes{};
       swap_blocks<kLanes / 2>(block, std::make_integer_sequence<int, kLanes>{});
       SIMD_UNROLL
       for (int i = 0; i < kLanes; ++i) {

@@ -62,7 +62,8 @@ __attribute__((noinline)) void multiply_tile(const Product& p, int top, int left
     SIMD_UNROLL
     for (int v = 0; v < Vectors; ++v) {
       sums[r][v] = Lanes{};
-      if (v * kLanes % 16 == 0) __builtin_prefetch(out + lesser(r, rows - 1) * out_step + v * kLanes, 1);
+      if (v * kLanes % 16 == 0)
+        __builtin_prefetch(out + lesser(r, rows - 1) * out_step + v * kLanes, 1);
     }
   }
   auto step = [&](int64_t k) SIMD_LAMBDA {

@@ -15,7 +15,8 @@ namespace hmstunet {
 namespace {
 
 constexpr int kGroup = kMostChunkPixels;  // Pixels in one product of a weight's gradient.
-constexpr int kGroupPitch = kGroup + 16;  // Keeps the rows of a tile out of each other's cache sets.
+constexpr int kGroupPitch =
+    kGroup + 16;  // Keeps the rows of a tile out of each other's cache sets.
 
 class Backward {
  public:
@@ -91,12 +92,10 @@ class Backward {
   static void turn_matrix(Matrix source, int rows, int columns, float* target, int64_t pitch) {
     transpose(
         rows, columns,
-        [=](int i, int j, int count) SIMD_LAMBDA {
-          return read(source.data + i * source.pitch + j, count);
-        },
-        [=](int j, int i, Lanes values, int count) SIMD_LAMBDA {
-          write(target + j * pitch + i, values, count);
-        });
+        [=](int i, int j, int count)
+            SIMD_LAMBDA { return read(source.data + i * source.pitch + j, count); },
+        [=](int j, int i, Lanes values, int count)
+            SIMD_LAMBDA { write(target + j * pitch + i, values, count); });
   }
 
   void turn_weights(int hidden) const {
@@ -180,9 +179,8 @@ class Backward {
       multiply(chunk.contract(fc1_turned, hidden, band, grad_input));
     }
 
-    chunk.turn_back(grad_input, [=](int i, int c, Lanes grad, int count) SIMD_LAMBDA {
-      write(grad_z + i * channels + c, grad, count);
-    });
+    chunk.turn_back(grad_input, [=](int i, int c, Lanes grad, int count)
+                                    SIMD_LAMBDA { write(grad_z + i * channels + c, grad, count); });
     for (int first = 0; first < chunk.pixels; first += kPixelStep) {
       const NormBackward<float> step{.grad_out = grad_z + first * channels,
                                      .normalised = p.normalised + chunk.offset(first, 0),

@@ -54,8 +54,9 @@ struct Chunk {
   // Gives [channels, pixels] to `emit(pixel, channel, values, count)`.
   template <class Emit>
   SIMD_INLINE void turn_back(Panels source, Emit emit) const {
-    transpose(p.channels, pixels,
-              [=](int c, int pixel, int) SIMD_LAMBDA { return read(source.at(c, pixel)); }, emit);
+    transpose(
+        p.channels, pixels,
+        [=](int c, int pixel, int) SIMD_LAMBDA { return read(source.at(c, pixel)); }, emit);
   }
 
   // This chunk's part of fc1's saved output, from a hidden channel on.

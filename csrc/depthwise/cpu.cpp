@@ -49,7 +49,8 @@ void depthwise_cpu(DepthwisePass pass, const DepthwiseProblem& p, const Depthwis
     }
     if (norm) {
 #pragma omp single
-      std::copy_n(add_parts(sums, parts, part_size, part_size), kNormSums * p.channels, x.grad_norm);
+      std::copy_n(add_parts(sums, parts, part_size, part_size), kNormSums * p.channels,
+                  x.grad_norm);
     } else if (x.grad_weight) {
 #pragma omp for schedule(static)
       for (int t = 0; t < p.taps(); ++t) {

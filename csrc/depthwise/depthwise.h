@@ -28,10 +28,10 @@ struct DepthwiseTensors {
   const float* weight;  // [C, K * K]. If it is null, the forward is LayerNorm alone.
   const float *bias, *gain, *shift;
   const void* x;
-  void* out;         // The forward writes it; in LayerNorm's backward it is the gradient.
-  void* normalised;  // `out` before the gain and the shift.
-  float* rstd;       // [B, H, W]
-  void* grad_z;      // The gradient of the convolution's output.
+  void* out;             // The forward writes it; in LayerNorm's backward it is the gradient.
+  void* normalised;      // `out` before the gain and the shift.
+  float* rstd;           // [B, H, W]
+  void* grad_z;          // The gradient of the convolution's output.
   const void* residual;  // Added to grad_x, unless it is null.
   void* grad_x;
   float* grad_weight;  // [C, K * K]

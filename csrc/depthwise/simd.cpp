@@ -36,9 +36,8 @@ class Tile {
       stage(x.x, c, count);
       const Lanes bias = read(x.bias + c, count);
       convolve(c, false, x.x, x.normalised ? x.normalised : x.out,
-               [=](int i, int j, Lanes sum) SIMD_LAMBDA {
-                 write(z + (i * kTileColumns + j) * pitch + c, sum + bias);
-               });
+               [=](int i, int j, Lanes sum)
+                   SIMD_LAMBDA { write(z + (i * kTileColumns + j) * pitch + c, sum + bias); });
     });
     for (int i = 0; i < rows; ++i) {
       const NormForward<float, T> row{.z = z + i * kTileColumns * pitch,
@@ -123,7 +122,8 @@ class Tile {
         for (int a = 0; a < k; ++a) {
           Lanes tap[kMaxSide];
           SIMD_UNROLL
-          for (int b = 0; b < kMaxSide; ++b) tap[b] = b < k ? read(taps + (a * k + b) * step) : Lanes{};
+          for (int b = 0; b < kMaxSide; ++b)
+            tap[b] = b < k ? read(taps + (a * k + b) * step) : Lanes{};
           SIMD_UNROLL
           for (int column = 0; column < kRun + kMaxSide - 1; ++column) {
             if (column >= kRun + k - 1) break;

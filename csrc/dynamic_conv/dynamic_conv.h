@@ -24,8 +24,8 @@ struct DynamicConvGradients {
 
 void dynamic_conv_forward(const DynamicConvProblem&, void* out, Queue);
 // `workspace` holds dynamic_conv_workspace() floats, or is null if no gate needs a gradient.
-void dynamic_conv_backward(const DynamicConvProblem&, const void* grad_out, const DynamicConvGradients&,
-                        float* workspace, Queue);
+void dynamic_conv_backward(const DynamicConvProblem&, const void* grad_out,
+                           const DynamicConvGradients&, float* workspace, Queue);
 int64_t dynamic_conv_workspace(const DynamicConvProblem&);
 
 }  // namespace hmstunet

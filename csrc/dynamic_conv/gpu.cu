@@ -135,7 +135,8 @@ __global__ void __launch_bounds__(kThreads) dynamic_conv_forward_kernel(Layout p
 
 template <class Weight, class Out, int N, bool Whole>
 __global__ void __launch_bounds__(kThreads)
-    dynamic_conv_backward_kernel(Layout p, const Out* grad_out, Weight* grad_weight, float* partials) {
+    dynamic_conv_backward_kernel(Layout p, const Out* grad_out, Weight* grad_weight,
+                                 float* partials) {
   BackwardShared& shared = *shared_memory<BackwardShared>();
   const Place at(p);
   const int lane = threadIdx.x % kWarp;
@@ -285,13 +286,13 @@ void dynamic_conv_forward(const DynamicConvProblem& problem, void* out, Queue qu
   const Layout p(problem);
   dispatch(p, [&](auto build) {
     using B = decltype(build);
-    launch(dynamic_conv_forward_kernel<typename B::Weight, typename B::Out, B::N, B::Whole>, p.tiles(),
-           kThreads, sizeof(StagedGates), p, static_cast<typename B::Out*>(out));
+    launch(dynamic_conv_forward_kernel<typename B::Weight, typename B::Out, B::N, B::Whole>,
+           p.tiles(), kThreads, sizeof(StagedGates), p, static_cast<typename B::Out*>(out));
   });
 }
 
 void dynamic_conv_backward(const DynamicConvProblem& problem, const void* grad_out,
-                        const DynamicConvGradients& grads, float* workspace, Queue queue) {
+                           const DynamicConvGradients& grads, float* workspace, Queue queue) {
   const Launcher launch(queue);
   const Layout p(problem);
   dispatch(p, [&](auto build) {

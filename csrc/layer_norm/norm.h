@@ -35,9 +35,8 @@ struct NormForward {
 template <class Source, class T>
 void normalise(const NormForward<Source, T> x, int pixels, int channels, float eps) {
   each_vector(pixels, [&](int first, int run) SIMD_LAMBDA {
-    auto z = [&](int i, int c, int count) SIMD_LAMBDA {
-      return read(x.z + (first + i) * x.z_pitch + c, count);
-    };
+    auto z = [&](int i, int c, int count)
+                 SIMD_LAMBDA { return read(x.z + (first + i) * x.z_pitch + c, count); };
     const Lanes mean = channel_means(run, channels, z);
     const Lanes variance = channel_means(run, channels, [&](int i, int c, int count) SIMD_LAMBDA {
       const Lanes centred = keep_first(z(i, c, count) - mean[i], count);
@@ -52,7 +51,8 @@ void normalise(const NormForward<Source, T> x, int pixels, int channels, float e
         const Lanes normal = (z(i, c, count) - centre) * factor;
         if (x.normalised) write(x.normalised + start + c, normal, count);
         if (!x.out) return;
-        write(x.out + start + c, normal * read(x.gain + c, count) + read(x.shift + c, count), count);
+        write(x.out + start + c, normal * read(x.gain + c, count) + read(x.shift + c, count),
+              count);
       });
     }
   });

@@ -28,9 +28,8 @@ void pack(Matrix source, int rows, int columns, Panels target) {
 void pack_turned(Matrix source, int rows, int columns, Panels target) {
   transpose(
       rows, columns,
-      [=](int i, int j, int count) SIMD_LAMBDA {
-        return read(source.data + i * source.pitch + j, count);
-      },
+      [=](int i, int j, int count)
+          SIMD_LAMBDA { return read(source.data + i * source.pitch + j, count); },
       [=](int j, int i, Lanes values, int) SIMD_LAMBDA { write(target.at(j, i), values); });
 }
 

@@ -18,8 +18,8 @@
 #endif
 
 #include "common/cpu.h"
-#include "sinkhorn/sinkhorn.h"
 #include "sinkhorn/simd.h"
+#include "sinkhorn/sinkhorn.h"
 
 namespace hmstunet {
 namespace {

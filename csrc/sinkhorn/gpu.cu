@@ -29,10 +29,10 @@ struct Solver {
   Axis x, y;
   // K = 2^((exponent + exponent_rest) * distance^2). In one float, its rounding would bias every K.
   float exponent, exponent_rest;
-  Point* points;   // [capacity], in the order of their keys.
-  int* starts;     // [batch * cells + 1]: how many points have a smaller key.
-  float* b;        // [batch * cells]
-  float* v;        // [batch * cells]
+  Point* points;  // [capacity], in the order of their keys.
+  int* starts;    // [batch * cells + 1]: how many points have a smaller key.
+  float* b;       // [batch * cells]
+  float* v;       // [batch * cells]
 
   Solver(const SinkhornProblem& p, float* workspace)
       : p(p),
@@ -184,8 +184,8 @@ __global__ void update_points_kernel(Solver s) {
 }
 
 // All iterations of one image, by one block. `bins` counts from `points`.
-__device__ __forceinline__ void iterate(const Solver& s, int count, const float* b,
-                                        const int* bins, Point* points, float* v) {
+__device__ __forceinline__ void iterate(const Solver& s, int count, const float* b, const int* bins,
+                                        Point* points, float* v) {
   const int width = s.p.width, rows_per_step = kImageThreads / width;
   const int first_row = threadIdx.x / width, first_column = threadIdx.x % width;
   for (int iteration = 0; iteration < s.p.iterations; ++iteration) {

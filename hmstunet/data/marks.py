@@ -1,5 +1,6 @@
 """What label files mark on a photo, and the one rule for which marks are heads."""
 
+import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -47,7 +48,7 @@ class Marks:
     classes: dict[str | None, Shapes] = field(default_factory=lambda: defaultdict(Shapes))
 
     def of(self, name: object = None) -> Shapes:
-        return self.classes[str(name).strip().casefold() or None if name is not None else None]
+        return self.classes[None if name is None else _spelled_plainly(str(name)) or None]
 
     def class_names(self) -> set[str]:
         """Those that could be heads."""
@@ -78,14 +79,19 @@ class Labels:
     ignored: int = 0  # marks of other classes, and shapes that mark no single head
 
 
+def _spelled_plainly(name: str) -> str:
+    """Some tools have people type the class of each mark, so "Head." is the class "head"."""
+    return unicodedata.normalize("NFKC", name).strip().rstrip(".").casefold()
+
+
 def choose_classes(where: Path, names: Collection[str], wanted: str | None = None) -> set[str]:
     """The classes that are heads in a whole data set: `wanted`, else head, person or the only
     one."""
     listed = ", ".join(map(repr, sorted(names)[:20])) + ", ..." * (len(names) > 20)
     if wanted is not None and names:
         chosen: set[str] = set()
-        for pattern in [wanted] if wanted.casefold() in names else wanted.split(","):
-            key = pattern.strip().casefold()
+        for pattern in [wanted] if _spelled_plainly(wanted) in names else wanted.split(","):
+            key = _spelled_plainly(pattern)
             if not (found := {name for name in names if name == key or fnmatchcase(name, key)}):
                 raise InputError(f"{where}: has no class {pattern.strip()!r}, only {listed}")
             chosen |= found

@@ -43,6 +43,12 @@ def test_head_else_person_else_the_only_class(folder, tool, counted, others):
     assert heads_in(folder) == [HEADS]
 
 
+def test_a_class_typed_in_several_ways(folder):
+    names = ["head", "Head.", " HEAD ", "\uff48\uff45\uff41\uff44"]
+    exports.labelme(folder, [(name, 20 + 10 * i, 30) for i, name in enumerate(names)])
+    assert heads_in(folder) == [[[20, 30], [30, 30], [40, 30], [50, 30]]]
+
+
 @every_tool
 def test_other_classes_are_listed_and_can_be_named(cli, folder, tool):
     tool(folder, marks("adult", HEADS[:2]) + marks("child", HEADS[2:]) + [("car", 50, 50)])

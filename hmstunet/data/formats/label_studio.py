@@ -1,7 +1,6 @@
 """Label Studio's JSON export."""
 
 import math
-import re
 from typing import Any
 from urllib.parse import unquote
 
@@ -56,9 +55,8 @@ def _regions(results: list[dict[str, Any]]) -> list[list[dict[str, Any]]]:
 def _add(marks: Marks, results: list[dict[str, Any]]) -> None:
     value = {key: each for result in results for key, each in result["value"].items()}
     names = [name for key, each in value.items() if key.endswith("labels") for name in each]
-    kinds = {re.sub("labels$", "", result["type"]) for result in results}
     shapes = marks.of(names[0] if names else None)
-    if "rectangle" in kinds:  # it turns about its top left corner, in pixels
+    if "height" in value:  # a rectangle, which turns about its top left corner, in pixels
         aspect = results[0].get("original_width", 1) / results[0].get("original_height", 1)
         angle = math.radians(value.get("rotation") or 0)
         half = complex(value["width"] * aspect, value["height"]) / 2
@@ -66,9 +64,9 @@ def _add(marks: Marks, results: list[dict[str, Any]]) -> None:
         shapes.centres.append(
             [(value["x"] + half.real / aspect) / 100, (value["y"] + half.imag) / 100]
         )
-    elif "ellipse" in kinds:
+    elif "radiusX" in value:
         shapes.centres.append([value["x"] / 100, value["y"] / 100])
-    elif "keypoint" in kinds:
+    elif "x" in value:
         shapes.points.append([value["x"] / 100, value["y"] / 100])
-    elif kinds & {"polygon", "brush"}:
+    elif value.keys() & {"points", "rle", "vertices"}:
         shapes.others += 1
