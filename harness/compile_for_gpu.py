@@ -57,6 +57,8 @@ def _run(case, batch, height, width):
     op = OPS[case["op"]]
     fields = {k: tuple(v) if isinstance(v, list) else v for k, v in case["shape"].items()}
     shape = op.in_model(Images(1, 32, 32))[0]._replace(**fields)
+    if op.name == "relu_norm" and batch * height * width == 1:
+        return  # One pixel has no variance.
     sizes = {"batch": batch, "height": height, "width": width}
     shape = shape._replace(**{name: sizes[name] for name in sizes.keys() & set(shape._fields)})
     dtype = getattr(torch, case["dtype"])
