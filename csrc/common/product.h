@@ -15,6 +15,8 @@ constexpr int kProductVectors = kLanes == 16 ? 4 : 2;
 constexpr int kPanel = kProductVectors * kLanes;
 // A panel of the right matrix serves this many rows before the next one is read.
 constexpr int kBandRows = 8 * kProductRows;
+// Rounding grows with the length of one running sum, so a deeper product is added up in pieces.
+constexpr int kMostTerms = 384;
 
 // A row-major matrix.
 struct Matrix {
@@ -121,7 +123,14 @@ SIMD_INLINE void multiply(const Product& p, Finish finish) {
     const int end = lesser(band + kBandRows, p.rows);
     for (int left = 0; left < p.columns; left += kPanel) {
       for (int top = band; top < end; top += kProductRows) {
-        multiply_narrowest_tile(p, top, left);
+        for (int k = 0; k < p.depth; k += kMostTerms) {
+          Product piece = p;
+          piece.left.data += k;
+          piece.right = p.right.from(k);
+          piece.depth = lesser(p.depth - k, kMostTerms);
+          piece.accumulate |= k > 0;
+          multiply_narrowest_tile(piece, top, left);
+        }
         finish(top, lesser(end - top, kProductRows), left, lesser(p.columns - left, kPanel));
       }
     }

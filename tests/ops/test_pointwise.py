@@ -11,6 +11,7 @@ SHAPES = {
     "parts of each sample": Shape(2, 33, 35, 17, 9, per_sample=True),
     "slabs and blocks": Shape(1, 9, 31, 300, 410),
     "deep": Shape(1, 5, 5, 1100, 70),
+    "a deep gradient": Shape(4, 4, 4, 384, 1152),
     "single channels": Shape(2, 30, 30, 1, 1),
 }
 
