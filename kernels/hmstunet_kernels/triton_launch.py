@@ -20,7 +20,7 @@ class Constants:
     def __init__(self, **values: Any) -> None:
         self.values = values
         self.options = {"num_warps": values["WARPS"], "num_stages": values.get("STAGES", 1)}
-        self.options["enable_fp_fusion"] = True
+        self.options |= {"enable_fp_fusion": True, "maxnreg": values.get("REGISTERS")}
         vars(self).update({name: tl.constexpr(value) for name, value in values.items()})
 
     def __repr__(self) -> str:
@@ -42,7 +42,7 @@ def launch(
 ) -> None:
     """Launch on the tensors' device, which need not be the current one, and its current stream.
 
-    `constants` is the kernel's last argument, and gives WARPS and perhaps STAGES.
+    `constants` is the kernel's last argument, and gives WARPS, and perhaps STAGES and REGISTERS.
     Grids have one axis, because the other two stop at 65,535 programs. Later Tritons fuse a
     multiply with an add only when asked, and attention needs a quarter more instructions without.
     """

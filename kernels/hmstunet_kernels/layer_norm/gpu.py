@@ -11,10 +11,11 @@ from . import kernels
 
 
 @functools.cache
-def _constants(channels: int) -> Constants:
+def _constants(channels: int, registers: int | None = None) -> Constants:
     """Eight elements a thread: 128 bits of a 16-bit dtype."""
     columns = max(power_of_two(channels), 8)
-    return Constants(CHANNELS=channels, COLUMNS=columns, ROWS=2048 // columns, WARPS=8)
+    rows = 2048 // columns
+    return Constants(CHANNELS=channels, COLUMNS=columns, ROWS=rows, WARPS=8, REGISTERS=registers)
 
 
 def forward(
@@ -50,9 +51,8 @@ def backward_in_parts(
     channels, pixels = gain.shape[0], rstd.numel()
     partials = rstd.new_empty((parts_for(pixels), 3, channels), dtype=torch.float32)
     arguments = (dense(grad_out), unit, normalised, rstd, dense(gain), grad_z, partials, pixels)
-    launch(
-        kernels.norm_backward_kernel, rstd.device, len(partials), _constants(channels), *arguments
-    )
+    constants = _constants(channels, registers=128)  # Left to choose, ptxas takes 64 and spills.
+    launch(kernels.norm_backward_kernel, rstd.device, len(partials), constants, *arguments)
     return partials
 
 
